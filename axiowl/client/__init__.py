@@ -1,0 +1,1 @@
+"""The broker's callers: the Python clients and the light per-call processes."""

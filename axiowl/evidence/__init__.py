@@ -1,0 +1,1 @@
+"""The three JSONL logs: writing them and reading them back."""

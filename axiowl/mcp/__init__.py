@@ -1,0 +1,1 @@
+"""The MCP front end, served inside the broker for each `axiowl mcp` pipe."""

@@ -1,0 +1,1 @@
+"""The messages: all SQL, under one group commit."""

@@ -1,0 +1,1 @@
+"""The routes: hand-editable TSV files, the lookup order and the enrollment bar."""

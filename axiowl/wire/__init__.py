@@ -1,0 +1,1 @@
+"""Bounded NDJSON frames, and the connection that carries them."""

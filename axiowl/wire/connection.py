@@ -1,0 +1,80 @@
+"""One end of a local connection, as an asyncio protocol: it serves twice the rate of a stream with a reader task."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import cast
+
+from axiowl.errors import AxiOwlError
+from axiowl.wire.frames import LineSplitter, encode
+
+_WRITE_BUFFER_BYTES = 2**20
+
+
+class Connection(asyncio.Protocol):
+    """Calls `on_lines` with all the lines that have arrived, and `on_close` once.
+
+    It stops reading while the other end does not read, or while `hold_reading` says so. That bounds both buffers.
+    """
+
+    def __init__(self) -> None:
+        self.on_lines: Callable[[list[bytes]], None] = lambda lines: None
+        self.on_close: Callable[[], None] = lambda: None
+        self.splitter = LineSplitter()
+        self.closed = False
+        self.must_read = False
+        """Set on the calling end: if both ends stopped reading to wait for the other, neither would go on."""
+        self._writable = asyncio.Event()
+        self._writable.set()
+        self._held = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            if lines := self.splitter.feed(data):
+                self.on_lines(lines)
+        except AxiOwlError as error:
+            self.refuse(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self._writable.set()
+        self.on_close()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+        self._steer()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+        self._steer()
+
+    def hold_reading(self, held: bool) -> None:
+        if held != self._held:
+            self._held = held
+            self._steer()
+
+    def write(self, data: bytes | bytearray) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def writable(self) -> None:
+        await self._writable.wait()
+
+    def refuse(self, error: AxiOwlError) -> None:
+        """Say why the whole connection ends, and end it."""
+        with contextlib.suppress(AxiOwlError):
+            self.write(encode({"error": error.as_json()}))
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _steer(self) -> None:
+        if not self.must_read and (self._held or not self._writable.is_set()):
+            self._transport.pause_reading()
+        else:
+            self._transport.resume_reading()
