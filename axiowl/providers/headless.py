@@ -10,7 +10,6 @@ import contextlib
 import hashlib
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -87,7 +86,7 @@ class HeadlessTurns:
                 # Some programs take their folder from PWD, which would still name the broker's.
                 env={**(self._host.environment() if env is None else env), "PWD": cwd},
                 start_new_session=True,
-                creationflags=subprocess.CREATE_NO_WINDOW if sys.platform == "win32" else 0,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
             streams = opened.pop_all()
         process = self._running[session_id] = psutil.Process(child.pid)
