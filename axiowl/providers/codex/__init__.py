@@ -1,0 +1,1 @@
+"""Codex: its terminal (`codex_cli`), and its desktop app and IDE extension (`codex`), which share one home."""
