@@ -5,6 +5,7 @@ The formats are private, so nothing here trusts one: a torn line, garbage or a v
 reads as empty; any other OSError passes, so that "unreadable" is never taken for "not there". All of it blocks.
 """
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -99,6 +100,13 @@ def since(path: str | Path, offset: int = 0, containing: bytes = b"") -> Progres
     except FileNotFoundError:
         return Progress([], 0)
     return Progress(found, offset)
+
+
+def earliest(path: str | Path, containing: bytes = b"") -> Iterator[Json]:
+    """A file's records in order, reading only as far as the caller goes."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        for line in file:
+            yield from records(line, containing)
 
 
 def latest(path: str | Path, containing: bytes = b"") -> Iterator[Json]:

@@ -29,7 +29,7 @@ def test_reading_a_file_that_grows_and_is_rewritten(tmp_path):
     written = [{"n": n, "pad": "x" * (n * 7919 % 150_000)} for n in range(40)]
     whole = b"".join(json.dumps(each).encode() + b"\n" for each in written)
     path.write_bytes(whole + b'{"n": 40')
-    assert list(transcripts.latest(path)) == written[::-1]
+    assert list(transcripts.latest(path)) == written[::-1] and list(transcripts.earliest(path)) == written
     assert transcripts.since(path) == (written, len(whole))
     path.write_bytes(whole + b'{"n": 40}\n')
     assert transcripts.since(path, len(whole)).records == [{"n": 40}]
