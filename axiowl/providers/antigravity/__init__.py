@@ -1,0 +1,1 @@
+"""Antigravity: the app and the IDE (`antigravity`), and agy (`antigravity_cli`)."""
