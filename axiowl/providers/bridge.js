@@ -6,11 +6,15 @@ function connectBridge({ net, fs, endpointFile, provider, info, methods }) {
   let socket = null;
   let greeted = false;
   let stopped = false;
+  let early = null; // events raised after `info()` was asked and before the hello went out
 
   // Half a surrogate pair, as in a title cut short, would make the whole frame invalid.
   const wellFormed = (_, value) => (typeof value === "string" ? Buffer.from(value).toString() : value);
   const send = (to, frame) => !to.destroyed && to.write(JSON.stringify(frame, wellFormed) + "\n");
-  const retry = () => stopped || setTimeout(dial, RETRY_MS).unref?.();
+  const retry = () => {
+    early = null;
+    if (!stopped) setTimeout(dial, RETRY_MS).unref?.();
+  };
 
   async function answer(to, { id, method, params }) {
     try {
@@ -24,6 +28,7 @@ function connectBridge({ net, fs, endpointFile, provider, info, methods }) {
     let endpoint, hello;
     try {
       endpoint = (await fs.promises.readFile(endpointFile, "utf8")).split("\n");
+      early = [];
       hello = { axiowl: 1, role: "bridge", provider, pid: process.pid, info: await info() };
       if (stopped) return;
       socket = net.connect(endpoint[0] === "unix" ? endpoint[1] : { host: "127.0.0.1", port: Number(endpoint[1]) });
@@ -35,7 +40,8 @@ function connectBridge({ net, fs, endpointFile, provider, info, methods }) {
     let proved = kind === "unix";
     let pending = "";
     const greet = () => {
-      send(own, hello);
+      for (const frame of [hello, ...early]) send(own, frame);
+      early = null;
       greeted = true;
     };
     own.unref?.();
@@ -70,7 +76,7 @@ function connectBridge({ net, fs, endpointFile, provider, info, methods }) {
   dial();
   return {
     // Dropped while the broker is away: whatever must survive that belongs in `info()` or in a method's answer.
-    emit: (event, params) => greeted && send(socket, { event, params }),
+    emit: (event, params) => (greeted ? send(socket, { event, params }) : early?.push({ event, params })),
     close() {
       stopped = true;
       socket?.destroy();

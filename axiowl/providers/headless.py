@@ -66,20 +66,30 @@ class HeadlessTurns:
         return self._results.get(session_id)
 
     def start(
-        self, session_id: str, command: Sequence[str], *, cwd: str, stdin: bytes, env: Mapping[str, str] | None = None
+        self,
+        session_id: str,
+        command: Sequence[str],
+        *,
+        cwd: str,
+        stdin: bytes | int,
+        env: Mapping[str, str] | None = None,
     ) -> None:
-        """Start a turn, and nudge the session when it ends. OSError means that nothing was started."""
+        """Start a turn, and nudge the session when it ends. OSError means that nothing was started.
+
+        `stdin` is all of its input, or a descriptor that it inherits and the caller closes.
+        """
         if self.is_running(session_id):
             raise BlockingIOError(BUSY)
         self._results.pop(session_id, None)
         self._records.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as opened:
             source, out, err = (opened.enter_context(tempfile.TemporaryFile(dir=self._records)) for _ in range(3))
-            source.write(stdin)
-            source.seek(0)
+            if isinstance(stdin, bytes):
+                source.write(stdin)
+                source.seek(0)
             child = subprocess.Popen(
                 command,
-                stdin=source,
+                stdin=source if isinstance(stdin, bytes) else stdin,
                 stdout=out,
                 stderr=err,
                 cwd=cwd,
