@@ -64,6 +64,10 @@ class _Target(NamedTuple):
     queue: dict[str, str]
 
     @property
+    def is_running(self) -> bool:
+        return self.thread.status in (Status.BUSY, Status.ASKING)
+
+    @property
     def is_paused(self) -> bool:
         """After an interrupt, Codex runs nothing from the queue until it is told to or a turn completes."""
         if not (self.turns and self.turns[0].is_interrupted):
@@ -74,12 +78,17 @@ class _Target(NamedTuple):
 class Courier:
     def __init__(self, host: EdgeHost, servers: Servers, presence: Presence) -> None:
         self._host, self._servers, self._presence = host, servers, presence
+        self._last_taken: dict[str, str] = {}
+        """For each thread, the last message that Codex acknowledged. Nothing shows a steer until it is recorded."""
 
     async def deliver(self, parcel: Parcel) -> Outcome:
         try:
             async with self._servers.use(parcel.session_id) as server:
                 if target := await self._look(server, parcel.session_id):
-                    return await self._deliver(parcel, target)
+                    outcome = await self._deliver(parcel, target)
+                    if outcome.verdict is Verdict.ACCEPTED:
+                        self._last_taken[parcel.session_id] = parcel.message_id
+                    return outcome
         except (RpcError, NoAnswer, NoServer) as error:  # none of these comes from past `begin`
             is_archived = isinstance(error, RpcError) and threads.says(error, "is archived")
             if is_archived and not parcel.released:
@@ -158,8 +167,8 @@ class Courier:
             )
             if answer == {"deleted": True} and not await is_recorded():
                 return Outcome(Verdict.NOT_SENT, "the thread was closed or interrupted before it took the message")
-        elif parcel.method == STEER and target.thread.status in (Status.BUSY, Status.ASKING):
-            return Outcome(Verdict.ACCEPTED, "Codex has it for the running turn")
+        elif self._last_taken.get(parcel.session_id) == parcel.message_id and target.is_running:
+            return _accepted(target)
         # For a moment after it leaves the queue it is in neither place, so absence proves nothing.
         return seen if await is_recorded() else Outcome(Verdict.POSSIBLY_SENT, "it is in neither queue nor transcript")
 
@@ -187,7 +196,7 @@ async def _hand_over(parcel: Parcel, target: _Target) -> Outcome:
     try:
         if method == STEER:
             await rpc.call("turn/start", message)
-            return Outcome(Verdict.ACCEPTED, "Codex has it for the running turn")
+            return _accepted(target)
         entry = entry or text_at(await rpc.call("thread/queue/add", message), "queuedSubmission", "id")
     except NoAnswer as error:
         return Outcome(Verdict.POSSIBLY_SENT, explain(error))
@@ -204,4 +213,4 @@ def _accepted(target: _Target) -> Outcome:
         return Outcome(
             Verdict.ACCEPTED, "it is in Codex's queue, which the app that has the thread reads every 10 s", 1
         )
-    return Outcome(Verdict.ACCEPTED, "it is in Codex's queue for the thread")
+    return Outcome(Verdict.ACCEPTED, "Codex has taken it for the thread")

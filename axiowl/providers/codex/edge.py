@@ -47,6 +47,7 @@ class CodexEdge(Edge):
         self._servers = Servers(host, self._folder)
         self._presence = Presence(self._servers)
         self._courier = delivery.Courier(host, self._servers, self._presence)
+        self._catalog = threads.Catalog()
         self._providers: dict[str, str] = {}
         self._typed_turns: dict[str, str] = {}
 
@@ -54,7 +55,7 @@ class CodexEdge(Edge):
         if not self._is_in_use():
             return []
         async with self._server("list its threads") as server:
-            return await self._sightings(server, await threads.every(server.rpc))
+            return await self._sightings(server, await self._catalog.every(server.rpc, self._folder()))
 
     async def probe(self, session_id: str) -> Sighting | None:
         if not self._is_in_use():
@@ -145,7 +146,7 @@ def _sighting(thread: Thread, place: Place, obstacle: str) -> Sighting:
     named = (thread.provider, thread.id, thread.title, thread.folder)
     if not thread.is_root:
         return Sighting(*named, problem=delivery.SUBAGENT)
-    if "archived_sessions" in thread.rollout:
+    if thread.is_archived:
         return Sighting(*named, waits_for="the thread is archived")
     if place in (Place.WINDOW, Place.ELSEWHERE):
         return Sighting(

@@ -3,14 +3,20 @@
 import re
 from collections.abc import AsyncIterator
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from anyio import to_thread
+
+from axiowl.host import files
 from axiowl.model import Json
 from axiowl.providers.rpc import Rpc, RpcError
-from axiowl.providers.transcripts import text_at, value_at
+from axiowl.providers.transcripts import FileCache, since, text_at, value_at
 
 _APP_ORIGINATOR = re.compile("desktop|vscode", re.IGNORECASE)
 """`source` cannot tell: it is "vscode" for a plain terminal too."""
+_LISTED = {"useStateDbOnly": True, "modelProviders": [], "sourceKinds": ["cli", "vscode", "exec", "appServer"]}
+_NAMES = "session_index.jsonl"
 _PAGE = 100
 """The most that Codex gives."""
 _PREVIEW_CHARACTERS = 60
@@ -37,6 +43,10 @@ class Thread(NamedTuple):
     model_provider: str
     is_root: bool
     """Neither a subagent nor one of the throwaway threads that write titles."""
+
+    @property
+    def is_archived(self) -> bool:
+        return "archived_sessions" in Path(self.rollout).parts
 
 
 class Turn(NamedTuple):
@@ -82,15 +92,38 @@ async def read(rpc: Rpc, thread_id: str) -> Thread | None:
         raise
 
 
-async def every(rpc: Rpc) -> list[Thread]:
-    """All root threads that are not archived."""
-    query = {"useStateDbOnly": True, "modelProviders": [], "sourceKinds": ["cli", "vscode", "exec", "appServer"]}
-    found = {thread.id: thread async for row in _rows(rpc, "thread/list", query) if (thread := parse(row)).id}
-    # The list leaves out a thread that has had no message yet.
-    async for thread_id in _rows(rpc, "thread/loaded/list", {}):
-        if isinstance(thread_id, str) and thread_id not in found and (loaded := await read(rpc, thread_id)):
-            found[thread_id] = loaded
-    return [thread for thread in found.values() if thread.is_root]
+class Catalog:
+    """All root threads that are not archived.
+
+    Codex's list leaves out a thread that has had no message yet. Such a thread is found while it is loaded, or, once
+    it has a name and so lasts, in Codex's private index of names.
+    """
+
+    def __init__(self) -> None:
+        self._named = FileCache(lambda path: {text_at(record, "id") for record in since(path).records})
+        self._gone: set[str] = set()
+        self._stamps: list[files.Stamp] = []
+        self._listed: dict[str, Thread] = {}
+
+    async def every(self, rpc: Rpc, codex_home: Path) -> list[Thread]:
+        found = dict(await self._stored(rpc, codex_home))
+        named = await to_thread.run_sync(self._named.get, codex_home / _NAMES) or set()
+        loaded = {each async for each in _rows(rpc, "thread/loaded/list", {}) if isinstance(each, str)}
+        for thread_id in (named - self._gone - found.keys()) | loaded:
+            if (thread := await read(rpc, thread_id)) and not thread.is_archived:
+                found[thread_id] = thread
+            else:
+                self._gone.add(thread_id)
+        return [thread for thread in found.values() if thread.is_root]
+
+    async def _stored(self, rpc: Rpc, codex_home: Path) -> dict[str, Thread]:
+        """Each as if it were not loaded. Listed again once Codex's database has changed, or if that is kept elsewhere."""
+        logs = list(codex_home.glob("state_*.sqlite-wal"))
+        stamps = [files.stamp(path) for path in (*logs, codex_home / _NAMES)]
+        if not logs or stamps != self._stamps:
+            listed = [parse(row)._replace(status=Status.UNLOADED) async for row in _rows(rpc, "thread/list", _LISTED)]
+            self._stamps, self._listed = stamps, {thread.id: thread for thread in listed if thread.id}
+        return self._listed
 
 
 async def queue(rpc: Rpc, thread_id: str) -> dict[str, str]:
