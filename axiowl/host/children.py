@@ -34,7 +34,7 @@ async def child(
     finally:
         with anyio.CancelScope(shield=True):
             if process.returncode is None:
-                await _end_tree(process.pid)
+                await end_tree(process.pid)
             with anyio.move_on_after(2):
                 await process.aclose()
 
@@ -73,7 +73,7 @@ async def _collect(stream: ByteReceiveStream, into: bytearray) -> None:
         del into[:-OUTPUT_KEPT]
 
 
-async def _end_tree(pid: int) -> None:
+async def end_tree(pid: int) -> None:
     try:
         root = psutil.Process(pid)
         tree = [root, *root.children(recursive=True)]
@@ -84,11 +84,11 @@ async def _end_tree(pid: int) -> None:
             with contextlib.suppress(psutil.Error):
                 end(process)
         with anyio.move_on_after(1):
-            while tree := [process for process in tree if _runs(process)]:
+            while tree := [process for process in tree if runs(process)]:
                 await anyio.sleep(0.02)
 
 
-def _runs(process: psutil.Process) -> bool:
+def runs(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

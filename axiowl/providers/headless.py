@@ -120,9 +120,9 @@ class HeadlessTurns:
 
     async def _watch(self, session_id: str, process: psutil.Process) -> None:
         deadline = process.create_time() + self._host.settings.delivery_handoff_timeout
-        while children._runs(process):
+        while children.runs(process):
             if time.time() > deadline:
-                await children._end_tree(process.pid)
+                await children.end_tree(process.pid)
             await anyio.sleep(_POLL_SECONDS)
         del self._running[session_id]
         self._record(session_id).unlink(missing_ok=True)
@@ -139,7 +139,7 @@ class HeadlessTurns:
             pid, started = record.read_text().split()
             process = psutil.Process(int(pid))
             # The start time tells a reused pid apart. It is derived from the boot time, which can drift a little.
-            if abs(process.create_time() - float(started)) < 2 and children._runs(process):
+            if abs(process.create_time() - float(started)) < 2 and children.runs(process):
                 return process
         record.unlink(missing_ok=True)
         return None
