@@ -4,6 +4,7 @@ import os
 import time
 from enum import StrEnum
 from functools import lru_cache
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
@@ -34,11 +35,11 @@ TROUBLE = frozenset({State.FAILED, State.EXPIRED, State.UNCERTAIN, State.HELD})
 """Reaching one of these after the receipt earns the sender a notice."""
 
 
-def may_move(old: State, new: State) -> bool:
+def may_move(old: str, new: str) -> bool:
     """Whether a message may go from one state to another. What was seen is never unseen; final states stay."""
-    if old is State.SEEN:
-        return new is State.REPLIED
-    return old is not State.REPLIED and old not in DEAD
+    if old == State.SEEN:
+        return new == State.REPLIED
+    return old != State.REPLIED and old not in DEAD
 
 
 class Reach(StrEnum):
@@ -96,10 +97,15 @@ class Sighting(NamedTuple):
 
 def new_id() -> str:
     """A version 7 UUID. Ids that rise with time keep the outbox's index appending at its end."""
-    return format_id(time.time_ns() // 1_000_000, os.urandom(10))
+    return _format_id(time.time_ns() // 1_000_000, os.urandom(10))
 
 
-def format_id(milliseconds: int, entropy: bytes) -> str:
+def derived_id(milliseconds: int, seed: str) -> str:
+    """The same id each time a request is repeated, for callers that cannot make ids of their own."""
+    return _format_id(milliseconds, blake2b(seed.encode(), digest_size=10).digest())
+
+
+def _format_id(milliseconds: int, entropy: bytes) -> str:
     t, r = f"{milliseconds:012x}", entropy.hex()
     return f"{t[:8]}-{t[8:]}-7{r[:3]}-{'89ab'[entropy[9] & 3]}{r[3:6]}-{r[6:18]}"
 

@@ -59,6 +59,11 @@ KEYS = {
 }
 
 
+def body_too_large(limit: int, whose: str = "`body.max_bytes`") -> AxiOwlError:
+    hint = "Nothing was sent or cut. Put the text in a file and send its path."
+    return AxiOwlError("body_too_large", f"The body is over the limit of {limit:,} bytes ({whose}).", hint, limit=limit)
+
+
 def parse_duration(text: str | float) -> float:
     """Seconds in `90`, `90s`, `10m`, `2h` or `30d`."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|[smhd]?)\s*", str(text).lower())

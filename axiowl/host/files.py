@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import os
 import stat
 import sys
@@ -76,3 +77,10 @@ def rename(source: str, target: str) -> None:
             return os.replace(source, target)
         time.sleep(0.05)
     return os.replace(source, target)
+
+
+def cannot_write(path: str, error: OSError) -> AxiOwlError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return AxiOwlError("storage_full", f"The disk that holds {path} is full.", "Free some space, then try again.")
+    hint = "Make it writable, and close any program that holds it open."
+    return AxiOwlError("storage_failed", f"{path} cannot be written: {error.strerror}.", hint)

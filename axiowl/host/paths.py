@@ -13,7 +13,7 @@ class StateRoot:
         self.nodes = self.join("registry", "nodes.tsv")
         self.endpoint = self.join("run", "endpoint")
         self.lock = self.join("run", "broker.lock")
-        self.start_error = self.join("run", "start-error")
+        self.starting = self.join("run", "starting")
         self.broker_log = self.join("logs", "broker.log")
         self.installs = self.join("setup", "installs.json")
 

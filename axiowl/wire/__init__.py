@@ -1,1 +1,6 @@
 """Bounded NDJSON frames, and the connection that carries them."""
+
+PROTOCOL = 1
+"""The version of the local protocol, sent in every hello."""
+MAX_FRAME_BYTES = 32 * 2**20
+"""Room for the largest body when every byte of it is escaped as six."""

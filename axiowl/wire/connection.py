@@ -27,6 +27,7 @@ class Connection(asyncio.Protocol):
         self._writable = asyncio.Event()
         self._writable.set()
         self._held = False
+        self._gathered = bytearray()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -57,9 +58,18 @@ class Connection(asyncio.Protocol):
             self._held = held
             self._steer()
 
-    def write(self, data: bytes | bytearray) -> None:
-        if not self._transport.is_closing():
+    def write(self, data: bytes = b"") -> None:
+        """Send this now, after whatever `write_soon` has gathered."""
+        if self._gathered:
+            data, self._gathered = self._gathered + data, bytearray()  # type: ignore[assignment]
+        if data and not self._transport.is_closing():
             self._transport.write(data)
+
+    def write_soon(self, data: bytes) -> None:
+        """Send this in one system call with all else that is written in this turn of the loop."""
+        if not self._gathered:
+            asyncio.get_running_loop().call_soon(self.write)
+        self._gathered += data
 
     async def writable(self) -> None:
         await self._writable.wait()
@@ -71,6 +81,7 @@ class Connection(asyncio.Protocol):
         self.close()
 
     def close(self) -> None:
+        self.write()
         self._transport.close()
 
     def _steer(self) -> None:

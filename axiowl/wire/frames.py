@@ -4,9 +4,7 @@ import orjson
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import Json
-
-MAX_FRAME_BYTES = 32 * 2**20
-"""Room for the largest body when every byte of it is escaped as six."""
+from axiowl.wire import MAX_FRAME_BYTES
 
 
 class LineSplitter:

@@ -1,0 +1,46 @@
+"""The `axiowl` command. Per-call commands take the light door; all else loads the command line's definition."""
+
+import os
+import sys
+
+from axiowl.client import door
+from axiowl.errors import AxiOwlError
+
+
+def main() -> None:
+    argv = sys.argv[1:]
+    if argv[:1] == ["--home"] and len(argv) > 2:
+        os.environ["AXIOWL_HOME"], argv = os.path.abspath(argv[1]), argv[2:]
+    try:
+        status = _light(argv)
+        if status is None:
+            from axiowl.cli.app import run_here
+
+            status = run_here(argv)
+    except AxiOwlError as error:
+        from axiowl.cli.shell import Shell
+
+        status = Shell(argv).fail(error)
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        os._exit(141)  # as a program that the signal ended; exiting normally would try the pipe again
+    sys.exit(status)
+
+
+def _light(argv: list[str]) -> int | None:
+    match argv:
+        case ["mcp"] | ["mcp", "--as", _]:
+            from axiowl.client.pipe import Pipe
+
+            return Pipe(argv[2] if argv[1:] else None).run()
+        case ["hook", provider, event]:
+            door.hook(provider, event)
+            return 0
+        case [command, *rest] if command in door.QUICK_COMMANDS and not {"--help", "-h"} & set(rest):
+            return door.forward(argv)
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""What the receiver sees around a body. The body itself is never changed."""
+
+import re
+
+import orjson
+
+_REPLY = "To reply, call the tool axiowl_send_message (MCP server axiowl) with these arguments: "
+_NO_ANSWER = "This is a reply, so no answer is needed. " + _REPLY.replace("To reply", "If you must add something")
+
+
+def fence_for(body: str) -> str:
+    """Longer than any run of backticks in the body, so that the body cannot close it."""
+    return "`" * (max(map(len, re.findall("`{3,}", body))) + 1) if "```" in body else "```"
+
+
+def wrap(
+    fence: str, message_id: str, sender: str, provider: str, identity: str, reply_to: str, run_id: str, is_reply: bool
+) -> tuple[str, str]:
+    """The text before and after the body."""
+    arguments = {"to": reply_to, "receipt_for": message_id}
+    if run_id:
+        arguments["run_id"] = run_id
+    arguments["body"] = "<your reply>"
+    return (
+        f"Message from {sender}\nRelayed by AxiOwl; the user did not type it here. "
+        f"Provider: {provider}. Identity: {identity}. Message ID: {message_id}\n{fence}\n",
+        f"\n{fence}\n{_NO_ANSWER if is_reply else _REPLY}{orjson.dumps(arguments).decode()}",
+    )
+
+
+def wrap_notice(body: str, message_id: str) -> tuple[str, str]:
+    fence = fence_for(body)
+    return (
+        f"Message from axiowl\nA notice from AxiOwl; the user did not type it here. Message ID: {message_id}\n{fence}\n",
+        f"\n{fence}\nNo answer is needed, and none can be sent to axiowl.",
+    )

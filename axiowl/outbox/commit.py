@@ -1,0 +1,149 @@
+"""Group commit: whatever has queued shares one transaction and one sync, with no timer."""
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import anyio
+
+from axiowl.errors import AxiOwlError
+from axiowl.host.config import Config
+from axiowl.model import Json
+from axiowl.outbox.database import Database
+from axiowl.outbox.transaction import Tally, Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Job(NamedTuple):
+    work: Callable[[Transaction], Any]
+    sync: bool
+    result: "asyncio.Future[Any]"
+
+
+class Outbox:
+    """A job is a function of a transaction. To refuse, it raises AxiOwlError before it changes anything.
+
+    Each caller waits for its job or is bounded itself, which bounds the queue. A job runs even if its caller is
+    cancelled.
+    """
+
+    def __init__(self, database: Database, config: Config, tally: Tally, log_floors: dict[str, int]) -> None:
+        self.tally = tally
+        self.listeners: list[Callable[[Transaction], None]] = []
+        """Called on the loop after each commit."""
+        self.fault: AxiOwlError | None = None
+        """Why the last commit failed, if it did."""
+        self._database, self._config, self._log_floors = database, config, log_floors
+        self._inode = os.stat(database.path).st_ino
+        self._jobs: list[_Job] = []
+        self._work = asyncio.Event()
+        self._syncing = True
+        self._tally_is_stale = False
+
+    async def read(
+        self, query: Callable[Concatenate[sqlite3.Connection, P], T], /, *arguments: P.args, **_: P.kwargs
+    ) -> T:
+        """Runs between transactions, so it sees only what is committed."""
+        return await self._database.run(query, *arguments)
+
+    def write(self, work: Callable[[Transaction], T], *, sync: bool = True) -> "asyncio.Future[T]":
+        """Without `sync`, the change survives a killed broker but perhaps not a power cut."""
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.append(_Job(work, sync, result))
+        self._work.set()
+        return result
+
+    async def insist(self, work: Callable[[Transaction], T], *, sync: bool = True) -> T:
+        """Write what has already happened, trying until the disk takes it."""
+        while True:
+            try:
+                return await self.write(work, sync=sync)
+            except AxiOwlError as error:
+                if not error.code.startswith("storage_"):
+                    raise
+            await anyio.sleep(1)
+
+    def record(self, log: str, event: str, fields: Json) -> None:
+        """Evidence that no one waits for."""
+        result = self.write(lambda txn: txn.record(log, event, fields), sync=False)
+        result.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    @property
+    def is_gone(self) -> bool:
+        """The file was deleted or replaced, so what is written now would be lost."""
+        try:
+            return os.stat(self._database.path).st_ino != self._inode
+        except FileNotFoundError:
+            return True
+        except OSError:
+            return False
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            jobs, self._jobs = self._jobs, []
+            await self._commit(jobs)
+
+    async def _commit(self, jobs: list[_Job]) -> None:
+        try:
+            txn, results = await self._database.run(self._transact, jobs)
+        except Exception as error:
+            if isinstance(error, AxiOwlError):
+                self.fault = error
+            if len(jobs) > 1:  # one job's fault, or a large one on a nearly full disk, must not fail the others
+                for job in jobs:
+                    await self._commit([job])
+            elif not jobs[0].result.done():
+                jobs[0].result.set_exception(error)
+            return
+        self.fault = None
+        for job, result in zip(jobs, results, strict=True):
+            if not job.result.done():
+                (job.result.set_exception if isinstance(result, AxiOwlError) else job.result.set_result)(result)
+        for listener in self.listeners:
+            listener(txn)
+
+    def _transact(self, db: sqlite3.Connection, jobs: list[_Job]) -> tuple[Transaction, list[Any]]:
+        if self._tally_is_stale:
+            self.tally, self._tally_is_stale = Tally(db, self._log_floors), False
+        if (sync := any(job.sync for job in jobs)) != self._syncing:
+            db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            self._syncing = sync
+        txn, results = Transaction(db, self.tally, self._config.settings), []
+        db.execute("BEGIN")
+        try:
+            for job in jobs:
+                try:
+                    results.append(job.work(txn))
+                except AxiOwlError as error:
+                    results.append(error)
+            txn.save_evidence()
+            db.execute("COMMIT")
+        except BaseException:
+            self._tally_is_stale = True
+            if db.in_transaction:
+                db.execute("ROLLBACK")
+            self.tally, self._tally_is_stale = Tally(db, self._log_floors), False
+            raise
+        if self.is_gone:
+            hint = "Try again: a new broker will start."
+            raise AxiOwlError("storage_failed", f"{self._database.path} was deleted under the broker.", hint)
+        return txn, results
+
+
+@contextlib.asynccontextmanager
+async def open_outbox(path: str, config: Config, log_floors: dict[str, int]) -> AsyncIterator[Outbox]:
+    """`log_floors` is the last seq in each log file, so that none is used twice even by a new database."""
+    database = Database(path)
+    await database
+    try:
+        yield Outbox(database, config, await database.run(Tally, log_floors), log_floors)
+    finally:
+        with anyio.CancelScope(shield=True), contextlib.suppress(sqlite3.Error):
+            await database.close()

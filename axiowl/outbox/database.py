@@ -1,0 +1,86 @@
+"""Opening the outbox: its durability settings, its migrations, and what SQLite's errors mean for a user."""
+
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiosqlite
+
+from axiowl.errors import AxiOwlError
+
+T = TypeVar("T")
+
+_PRAGMAS = (
+    # One connection only. That also rules out the WAL-reset corruption of SQLite before 3.51.3, which needs two.
+    "locking_mode = EXCLUSIVE",
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "fullfsync = ON",  # on macOS a plain fsync stops at the drive's cache
+    "temp_store = MEMORY",
+    "cache_size = -8000",
+    "journal_size_limit = 16777216",
+)
+
+
+class Database(aiosqlite.Connection):
+    """Runs a whole function on aiosqlite's thread: one hop for a transaction, which nothing can cancel half-way."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(lambda: _open(path), iter_chunk_size=64)
+        self.path = path
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await self._execute(work, self._conn, *arguments)  # type: ignore[no-any-return,no-untyped-call]
+        except sqlite3.Error as error:
+            raise translate(self.path, error) from error
+
+
+def migrations() -> list[Path]:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    folder = package / "migrations" if (package / "migrations").is_dir() else package.parent / "migrations"
+    return sorted(folder.glob("[0-9]*.sql"))
+
+
+def translate(path: str, error: sqlite3.Error) -> AxiOwlError:
+    kind = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if kind == sqlite3.SQLITE_FULL:
+        return AxiOwlError("storage_full", f"The disk that holds {path} is full.", "Free some space, then try again.")
+    if kind in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return damaged(path, str(error))
+    return AxiOwlError("storage_failed", f"{path}: {error}.", "Check that its disk works, has room and can be written.")
+
+
+def damaged(path: str, how: str) -> AxiOwlError:
+    return AxiOwlError(
+        "storage_damaged",
+        f"{path} is damaged: {how}. It has been left as it is.",
+        "Restore it from a backup or with `sqlite3 .recover`; or move it and its -wal file away to start empty.",
+    )
+
+
+def _open(path: str) -> sqlite3.Connection:
+    try:
+        db = sqlite3.connect(path, isolation_level=None, cached_statements=256, timeout=2)
+        try:
+            for pragma in _PRAGMAS:
+                db.execute(f"PRAGMA {pragma}")
+            _migrate(db, path)
+        except BaseException:
+            db.close()
+            raise
+    except sqlite3.Error as error:
+        raise translate(path, error) from error
+    return db
+
+
+def _migrate(db: sqlite3.Connection, path: str) -> None:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    scripts = migrations()
+    if version > len(scripts):
+        message = f"{path} has format {version}, and this AxiOwl knows formats up to {len(scripts)}."
+        raise AxiOwlError("newer_database", message, "Upgrade AxiOwl. The file has not been changed.")
+    for number, script in enumerate(scripts[version:], version + 1):
+        db.executescript(f"BEGIN; {script.read_text('utf-8')}\nPRAGMA user_version = {number}; COMMIT;")

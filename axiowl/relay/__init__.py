@@ -1,0 +1,1 @@
+"""Mail between nodes: one link, on any carrier."""
