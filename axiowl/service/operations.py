@@ -17,6 +17,7 @@ _MODULES = {
     "agents": "agents discover add_agent remove_agent enable alias expose",
     "sessions": "create rename",
     "overview": "status",
+    "history": "trace trace_run log snapshot",
 }
 """A module is imported when one of its operations is first called."""
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}

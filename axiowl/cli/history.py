@@ -1,0 +1,1 @@
+"""trace, log and top."""

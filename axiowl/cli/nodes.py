@@ -1,0 +1,1 @@
+"""node, list nodes and relay-session."""
