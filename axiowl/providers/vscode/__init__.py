@@ -1,0 +1,1 @@
+"""VS Code: its native chats, and the Copilot sessions that it hosts."""
