@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from axiowl.errors import AxiOwlError
+from axiowl.host import files
 from axiowl.model import Reach, Sighting
 from axiowl.providers.base import Edge, EdgeHost, Finding, Outcome, Parcel, Rating, Support, ToolCall
 from axiowl.providers.codex import delivery, mcp_entry, threads
@@ -48,6 +49,7 @@ class CodexEdge(Edge):
         self._presence = Presence(self._servers)
         self._courier = delivery.Courier(host, self._servers, self._presence)
         self._catalog = threads.Catalog()
+        self._closed: dict[str, tuple[Thread, tuple[files.Stamp, files.Stamp]]] = {}
         self._providers: dict[str, str] = {}
         self._typed_turns: dict[str, str] = {}
 
@@ -60,9 +62,18 @@ class CodexEdge(Edge):
     async def probe(self, session_id: str) -> Sighting | None:
         if not self._is_in_use():
             return None
+        # Held mail asks every few seconds, which must not keep a private server running all day.
+        names, is_locked = files.stamp(self._folder() / threads.NAMES), session_id in self._presence.locked()
+        if not is_locked and session_id in self._closed:
+            thread, stamps = self._closed[session_id]
+            if stamps == (names, files.stamp(thread.rollout)):
+                return _sighting(thread, Place.CLOSED, "")
         async with self._server("read a thread", session_id) as server:
-            thread = await threads.read(server.rpc, session_id)
-            return (await self._sightings(server, [thread]))[0] if thread else None
+            if not (found := await threads.read(server.rpc, session_id)):
+                return None
+            if not is_locked and found.status is threads.Status.UNLOADED and (rollout := files.stamp(found.rollout)):
+                self._closed[session_id] = found, (names, rollout)
+            return (await self._sightings(server, [found]))[0]
 
     async def deliver(self, parcel: Parcel) -> Outcome:
         return await self._courier.deliver(parcel)

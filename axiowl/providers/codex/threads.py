@@ -16,7 +16,7 @@ from axiowl.providers.transcripts import FileCache, since, text_at, value_at
 _APP_ORIGINATOR = re.compile("desktop|vscode", re.IGNORECASE)
 """`source` cannot tell: it is "vscode" for a plain terminal too."""
 _LISTED = {"useStateDbOnly": True, "modelProviders": [], "sourceKinds": ["cli", "vscode", "exec", "appServer"]}
-_NAMES = "session_index.jsonl"
+NAMES = "session_index.jsonl"
 _PAGE = 100
 """The most that Codex gives."""
 _PREVIEW_CHARACTERS = 60
@@ -107,7 +107,7 @@ class Catalog:
 
     async def every(self, rpc: Rpc, codex_home: Path) -> list[Thread]:
         found = dict(await self._stored(rpc, codex_home))
-        named = await to_thread.run_sync(self._named.get, codex_home / _NAMES) or set()
+        named = await to_thread.run_sync(self._named.get, codex_home / NAMES) or set()
         loaded = {each async for each in _rows(rpc, "thread/loaded/list", {}) if isinstance(each, str)}
         for thread_id in (named - self._gone - found.keys()) | loaded:
             if (thread := await read(rpc, thread_id)) and not thread.is_archived:
@@ -117,9 +117,9 @@ class Catalog:
         return [thread for thread in found.values() if thread.is_root]
 
     async def _stored(self, rpc: Rpc, codex_home: Path) -> dict[str, Thread]:
-        """Each as if it were not loaded. Listed again once Codex's database has changed, or if that is kept elsewhere."""
+        """Each as if it were not loaded. Listed again once Codex's database has changed, or if that is elsewhere."""
         logs = list(codex_home.glob("state_*.sqlite-wal"))
-        stamps = [files.stamp(path) for path in (*logs, codex_home / _NAMES)]
+        stamps = [files.stamp(path) for path in (*logs, codex_home / NAMES)]
         if not logs or stamps != self._stamps:
             listed = [parse(row)._replace(status=Status.UNLOADED) async for row in _rows(rpc, "thread/list", _LISTED)]
             self._stamps, self._listed = stamps, {thread.id: thread for thread in listed if thread.id}

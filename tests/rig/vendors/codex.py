@@ -74,7 +74,7 @@ class Codex(Vendor):
         return process, json.loads(process.stdout.readline())["thread_id"]
 
     def fabricate(self, count, transcript_bytes):
-        """Call it before Codex first runs in this home: that is when Codex indexes the transcripts that it finds."""
+        """Call it before Codex has run in this home: only its first start indexes the transcripts that it finds."""
         folder = self.folder / "sessions" / "2026" / "01" / "01"
         folder.mkdir(parents=True, exist_ok=True)
         for number in range(count):
@@ -91,6 +91,7 @@ class Codex(Vendor):
             path = folder / f"rollout-{at.replace(':', '-')}-{thread_id}.jsonl"
             path.write_text("\n".join([*lines, ""]))
             os.utime(path, (second, second))
+        subprocess.run([self.program, "app-server"], env=self.home.env, input=b"", capture_output=True, check=True)
 
     def rollout(self, thread_id):
         return until(lambda: next(self.folder.glob(f"sessions/*/*/*/rollout-*{thread_id}.jsonl"), None))
