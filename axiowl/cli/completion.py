@@ -160,9 +160,9 @@ def _open_quote(line: str) -> str:
 def _for_readline(text: str, quote: str) -> str:
     if not quote:
         return re.sub(r"[^\w@%+=:,./\x80-\U0010ffff-]", r"\\\g<0>", text)
-    if quote == "'":
-        text = text.replace("'", r"'\''")
-    else:
-        text = re.sub(r'[$`"\\]', r"\\\g<0>", text).replace("!", r'"\!"')
+    if quote == '"':
+        text = re.sub(r'[$`"\\]', r"\\\g<0>", text)
+    loose = "'" if quote == "'" else "!"  # what can be escaped only outside these quotes
+    text = text.replace(loose, f"{quote}\\{loose}{quote}")
     # Readline takes a quote at either end for the word's own.
     return quote * text.startswith(quote) + text + quote * text.endswith(quote)

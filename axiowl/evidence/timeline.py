@@ -38,7 +38,8 @@ def merged(here: list[Json], there: list[Json], node: str, *, began_here: bool) 
     ours, theirs = [line | {"node": LOCAL} for line in here], [line | {"node": node} for line in there]
     origin, receiver = (ours, theirs) if began_here else (theirs, ours)
     crossed = 1 + max((index for index, line in enumerate(origin) if line["event"] == "handoff_started"), default=0)
-    stages, reported = origin[:crossed], 0
+    stages: list[Json] = origin[:crossed]
+    reported = 0
     for line in origin[crossed:]:
         states = [each.get("state") for each in receiver[reported:]]
         if (state := line.get("state")) and state in states:

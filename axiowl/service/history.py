@@ -136,7 +136,8 @@ def _age(message: Message) -> float:
 
 
 def _summary(core: Core, message: Message) -> Json:
-    return describe(core, message) | {"body_bytes": message.size, "age_seconds": _age(message)}
+    more = {"from_session_id": message.sender_session, "body_bytes": message.size, "age_seconds": _age(message)}
+    return describe(core, message) | more
 
 
 async def _trails(core: Core, messages: list[Message]) -> list[list[Json]]:
@@ -189,7 +190,7 @@ def _from_lines(lines: list[Json]) -> Json:
     refused = lines[-1]["event"] == "refused"
     names = ("message_id", "to", "provider", "provider_session_id", "from", "identity", "run_id", "receipt_for")
     return {
-        **{name: known.get(name) for name in (*names, "reply_id", "body_bytes")},
+        **{name: known.get(name) for name in (*names, "reply_id", "from_session_id", "body_bytes")},
         **{name: known.get(name, LOCAL) for name in ("node_id", "from_node")},
         "state": "refused" if refused else known.get("state"),
         "reason": known["error"]["message"] if refused else known.get("reason", ""),
