@@ -41,23 +41,21 @@ async function eventually(look) {
 }
 
 // `export` writes to any file system. This one is in memory, so no transcript touches the disk.
-const written = new Map();
+let exported = null;
+const refuse = () => Promise.reject(vscode.FileSystemError.NoPermissions());
 const exportFiles = {
+  ...{ readFile: refuse, readDirectory: refuse, createDirectory: refuse, delete: refuse, rename: refuse },
   onDidChangeFile: new vscode.EventEmitter().event,
   watch: () => new vscode.Disposable(() => {}),
-  writeFile: (uri, bytes) => void written.set(uri.path, bytes),
-  stat(uri) {
-    if (uri.path !== "/") throw vscode.FileSystemError.FileNotFound(uri);
-    return { type: vscode.FileType.Directory, ctime: 0, mtime: 0, size: 0 };
-  },
+  writeFile: (_, bytes) => void (exported = bytes),
+  stat: ({ path }) => ({ type: vscode.FileType[path === "/" ? "Directory" : "File"], ctime: 0, mtime: 0, size: 0 }),
 };
 
 // The chat that `submit` would go to. An export holds no session id; its first request's id stands for one.
 async function focusedChat() {
-  const path = "/chat.json";
-  await run(CHAT + "export", vscode.Uri.from({ scheme: EXPORTS, path }));
-  const bytes = written.get(path);
-  written.clear();
+  exported = null;
+  await run(CHAT + "export", vscode.Uri.from({ scheme: EXPORTS, path: "/chat.json" }));
+  const bytes = exported;
   const requests = bytes ? JSON.parse(Buffer.from(bytes).toString()).requests : [];
   return { requests, first: requests[0]?.requestId ?? "", size: bytes?.length ?? 0 };
 }
@@ -216,13 +214,19 @@ const nativeMethods = {
   check: async () => ({ missing: await missingCommands(), version: vscode.version }),
 };
 
-// They share the window's focus, so they take turns, even across a restart of the broker.
+const log = vscode.window.createOutputChannel("AxiOwl", { log: true });
+
+// The methods share the window's focus, so they take turns, even across a restart of the broker.
 let lastAct = Promise.resolve();
 function oneAtATime(method) {
   return (params) => {
     const act = lastAct.then(() => method(params));
     lastAct = act.catch(() => {});
-    return act.catch((error) => (error instanceof NotNow ? { wait: error.message } : Promise.reject(error)));
+    return act.catch((error) => {
+      if (error instanceof NotNow) return { wait: error.message };
+      log.error(error);
+      throw new Error("see the AxiOwl output channel"); // the cause may quote a chat
+    });
   };
 }
 
@@ -243,13 +247,8 @@ exports.activate = (context) => {
   });
   const link = { net: require("node:net"), fs: require("node:fs"), endpointFile: AXIOWL.endpoint, info };
   const methods = Object.fromEntries(Object.entries(nativeMethods).map(([name, each]) => [name, oneAtATime(each)]));
-  const bridges = [
-    connectBridge({ ...link, provider: "vscode_native", methods }),
-    connectBridge({ ...link, provider: "vscode_copilot_backed", methods: copilotMethods }),
-  ];
   const [program, ...args] = AXIOWL.mcp;
   context.subscriptions.push(
-    ...bridges.map((bridge) => new vscode.Disposable(bridge.close)),
     vscode.workspace.registerFileSystemProvider(EXPORTS, exportFiles),
     vscode.lm.registerMcpServerDefinitionProvider("axiowl", {
       provideMcpServerDefinitions: () => [new vscode.McpStdioServerDefinition("axiowl", program, args)],
@@ -259,5 +258,8 @@ exports.activate = (context) => {
     vscode.window.onDidChangeTextEditorSelection(({ kind }) => {
       if (kind === vscode.TextEditorSelectionChangeKind.Keyboard) typing.inEditor = Date.now();
     }),
+    // Last, so that a window in which any of the above failed is never offered mail.
+    { dispose: connectBridge({ ...link, provider: "vscode_native", methods }).close },
+    { dispose: connectBridge({ ...link, provider: "vscode_copilot_backed", methods: copilotMethods }).close },
   );
 };

@@ -28,7 +28,7 @@ WAITS = {
     # These are found here.
     "no_file": "VS Code has no saved copy of that chat: a new one is saved within a minute, and a deleted one never",
     "no_window": NO_WINDOW,
-    "no_answer": "the VS Code window that owns the chat does not answer",
+    "no_answer": "the VS Code window does not answer, or fails; its AxiOwl output channel may say why",
     "several": "several VS Code windows share that chat's workspace; click in the chat to show which one has it",
     "queue": "the chat has messages of its user's in its queue",
 }
