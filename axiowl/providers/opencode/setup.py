@@ -1,0 +1,27 @@
+"""What wires OpenCode to AxiOwl: two plugins. The first adds the MCP server, so `opencode.json` is never edited."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from axiowl.providers import bridge
+from axiowl.providers.file_steps import JsonItem, OwnFile
+from axiowl.providers.steps import APPROVED_TOOLS, Step, Wiring
+
+SESSION_VARIABLE = "OPENCODE_SESSION_ID"
+"""The plugin sets it in each shell that a session starts."""
+_SCREEN = "axiowl-screen.js"
+
+
+def steps(home: Path, env: Mapping[str, str], wiring: Wiring) -> list[Step]:
+    folder = Path(env.get("XDG_CONFIG_HOME") or home / ".config") / "opencode"  # on Windows and macOS too
+    endpoint = {"endpoint": wiring.root.endpoint}
+    config = {"command": wiring.command("mcp"), "approved": APPROVED_TOOLS, "sessionVariable": SESSION_VARIABLE}
+    plugin = bridge.script("axiowl.providers.opencode", "plugin.js", endpoint | config)
+    screen = bridge.script("axiowl.providers.opencode", "screen.js", endpoint)
+    # The later file's list is the one in force. The screen plugin stays out of plugins/, which is for server plugins.
+    tui = folder / ("tui.jsonc" if (folder / "tui.jsonc").exists() else "tui.json")
+    return [
+        OwnFile(folder / "plugins" / "axiowl.js", plugin, "the plugin that delivers mail and adds the MCP server"),
+        OwnFile(folder / _SCREEN, screen, "the plugin that reports which session is on screen"),
+        JsonItem(tui, ("plugin",), f"./{_SCREEN}", "the entry that loads the screen plugin"),
+    ]
