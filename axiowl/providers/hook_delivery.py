@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import anyio
+import psutil
 
 from axiowl.model import Json
 from axiowl.providers.base import EdgeHost, HookCall, Outcome, Parcel, Verdict
@@ -60,13 +61,15 @@ class HookDelivery:
         if parcel.method not in ("", METHOD) or not (hook := self._parked.pop(parcel.session_id, None)):
             return None
         try:
+            if not psutil.pid_exists(hook.call.caller.pid):  # its host ended it while it was parked
+                return None
             await parcel.begin(METHOD, "")
             hook.answered = await hook.call.answer(hook.wrap(parcel.text))
         finally:
             hook.finished.set()
         if hook.answered:
             return Outcome(Verdict.ACCEPTED, "the session's hook took it")
-        return Outcome(Verdict.NOT_SENT, "the session's hook ended before it could take the message")
+        return Outcome(Verdict.POSSIBLY_SENT, "the session's hook did not say that it had printed the message")
 
 
 def carries(content: str, parcel: Parcel) -> bool:

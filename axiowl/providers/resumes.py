@@ -23,7 +23,7 @@ METHOD = "headless"
 WILL_RESUME = "the session is closed, so it will be resumed headless"
 SEEN = Outcome(Verdict.SEEN, "it is in the session's own record")
 NO_TRACE = Outcome(Verdict.POSSIBLY_SENT, "it was handed over, but the session's record does not show it")
-_WATCH_SECONDS = 15.0
+_WATCH_SECONDS = 8.0
 """How long `deliver` watches a new run, so that one which cannot start is never reported as accepted."""
 _FIRST_TURN_SECONDS = 100.0
 _SHORT_OUTPUT = 4096

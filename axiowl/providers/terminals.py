@@ -8,7 +8,7 @@ All of it blocks.
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 
 import psutil
@@ -16,6 +16,8 @@ import psutil
 from axiowl.providers.base import Caller, EdgeHost
 
 _SESSION_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
+_HOOK_DEPTH = 4
+"""Between a program and its hook there may be a shell or two and a launcher. Anything further up only started it."""
 
 
 def is_plain_id(session_id: str) -> bool:
@@ -61,14 +63,13 @@ class Terminals:
                     record.unlink()
         return found
 
-    def heard(self, caller: Caller, session_id: str) -> None:
-        """A person's program ran a hook for this root session."""
-        program = next((process for process in caller.ancestors if is_program(process, self._program)), None)
-        if not program or not (name := _name_of(program.pid)):
+    def heard(self, caller: Caller, session_id: str, is_subagent: Callable[[], object] = bool) -> None:
+        """A person's program ran a hook for this session. The hook waits for this, so the usual case does little."""
+        if not (name := self._host_of(caller.pid)):
             return
         record = self._showing / name
         before = record.read_text("ascii") if record.exists() else ""
-        if before == session_id:
+        if before == session_id or is_subagent():
             return
         for folder in (self._showing, self._left):
             folder.mkdir(parents=True, exist_ok=True)
@@ -79,6 +80,14 @@ class Terminals:
 
     def was_left(self, session_id: str) -> bool:
         return (self._left / session_id).exists()
+
+    def _host_of(self, pid: int) -> str:
+        with contextlib.suppress(psutil.Error):
+            for _ in range(_HOOK_DEPTH):
+                pid = psutil.Process(pid).ppid()
+                if is_program(psutil.Process(pid), self._program):
+                    return _name_of(pid)
+        return ""
 
 
 def _name_of(pid: int) -> str:

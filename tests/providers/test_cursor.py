@@ -57,8 +57,23 @@ def test_a_chat_that_cannot_be_woken_gets_its_mail_when_next_used(editor, home, 
     chat.turn("carry on")
     home.reaches(dropped, "uncertain")
     set_switches(home, drops_follow_ups=False)
-    chat.turn("carry on")
-    assert not model.turns_with("lost")
+    chat.prompt("BLOCK:other")
+    model.sees("BLOCK:other")
+    later = home.send(chat.id, "later")
+    model.open("other")
+    home.reaches(later, "seen")
+    assert home.json("status", dropped, status=None)["state"] == "uncertain" and not model.turns_with("lost")
+
+
+def test_a_long_follow_up_turn_is_not_called_uncertain(cli, home, model):
+    home.run("config", "set", "delivery.confirm_within", "0")
+    chat = cli.open("slow")
+    message_id = home.send(chat.id, "BLOCK:long")
+    chat.prompt("carry on")
+    model.sees("BLOCK:long")
+    until(lambda: "has not ended" in home.json("status", message_id, status=None)["reason"])
+    model.open("long")
+    home.reaches(message_id, "seen")
 
 
 def test_only_a_fresh_ticket_from_the_hook_names_the_sender(editor, home, model):
@@ -150,7 +165,7 @@ def test_a_closed_chat_is_resumed_only_where_and_as_its_user_left_it(cli, home, 
     chat.program.request("new", "second")
     assert "cleared" in home.reaches(waiting, "held")["reason"] and not headless_runs(home)
     chat.program.request("call_tool", chat.program.request("subagent", chat.id), SEND, {"to": "mailbox", "body": "x"})
-    assert [mail["from"] for mail in home.lines("inbox")] == ["first"]
+    assert [mail["from"] for mail in home.lines("inbox") if mail["body"] == "x"] == ["first"]
     chat.close()
     home.run("release", waiting)
     home.reaches(waiting, "seen")

@@ -149,11 +149,7 @@ class AntigravityEdge(Edge):
     async def confirm(self, parcel: Parcel) -> Outcome:
         if parcel.method == resumes.METHOD:
             return await self._resumes.confirm(parcel, partial(self._is_seen, parcel))
-        if await run_sync(self._is_seen, parcel):
-            return SEEN
-        if (now := await self.probe(parcel.session_id)) and now.is_open and now.waits_for == _BUSY:
-            return Outcome(Verdict.ACCEPTED, "Antigravity took it, and the conversation is busy")
-        return NO_TRACE
+        return SEEN if await run_sync(self._is_seen, parcel) else NO_TRACE
 
     def _is_seen(self, parcel: Parcel) -> bool:
         if not is_plain_id(parcel.session_id):
@@ -176,7 +172,7 @@ class AntigravityEdge(Edge):
         elif call.event == "PreInvocation":
             if not call.payload.get("invocationNum") and await run_sync(self._note_turn, call, session_id):
                 self._just_handed.discard(session_id)
-                await self.host.user_turn(session_id)
+                self.host.spawn(lambda: self.host.user_turn(session_id))
             if session_id in self._just_handed:
                 self._just_handed.discard(session_id)
             else:

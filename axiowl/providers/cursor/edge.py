@@ -66,6 +66,8 @@ class CursorEdge(Edge):
         self._tickets = tickets.Tickets(host.root)
         self._in_turn: set[str] = set()
         """Chats whose hooks said that a turn began, and not yet that it ended."""
+        self._following: dict[str, str] = {}
+        """For each chat, the message that its present turn follows up on."""
 
     @property
     def _editor(self) -> EditorStore:
@@ -108,6 +110,7 @@ class CursorEdge(Edge):
 
     async def deliver(self, parcel: Parcel) -> Outcome:
         if outcome := await self._hooks.deliver(parcel):
+            self._following[parcel.session_id] = parcel.message_id
             return outcome
         now = await self.probe(parcel.session_id)
         if not now:
@@ -144,11 +147,12 @@ class CursorEdge(Edge):
     async def confirm(self, parcel: Parcel) -> Outcome:
         if parcel.method == resumes.METHOD:
             return await self._resumes.confirm(parcel, partial(self._is_seen, parcel))
-        now = await self.probe(parcel.session_id)
         if await run_sync(self._is_seen, parcel):
             return SEEN
-        if now and now.waits_for == desktop.BUSY:  # Cursor may write a turn down only when it ends
-            return Outcome(Verdict.ACCEPTED, "Cursor took it, and the chat is busy")
+        # Cursor may write a turn down only when it ends. A chat that is busy with some other turn proves nothing.
+        now = self._following.get(parcel.session_id) == parcel.message_id and await self.probe(parcel.session_id)
+        if now and now.waits_for == desktop.BUSY:
+            return Outcome(Verdict.ACCEPTED, "the chat's hook took it, and that turn has not ended")
         return NO_TRACE
 
     def _is_seen(self, parcel: Parcel) -> bool:
@@ -165,13 +169,15 @@ class CursorEdge(Edge):
             return
         if self._resumes.turns.owns(chat_id, call.caller.pid):
             return
-        if not await run_sync(self._cli.root_of, chat_id):
-            await run_sync(self._terminals.heard, call.caller, chat_id)
-        self._in_turn.discard(chat_id)
+        await run_sync(self._terminals.heard, call.caller, chat_id, lambda: self._cli.root_of(chat_id))
         if call.event == "beforeSubmitPrompt":
             self._in_turn.add(chat_id)
             if not text_at(call.payload, "prompt").startswith("Message from "):
-                await self.host.user_turn(chat_id)
+                self._following.pop(chat_id, None)
+                self.host.spawn(lambda: self.host.user_turn(chat_id))
+            return
+        self._in_turn.discard(chat_id)
+        self._following.pop(chat_id, None)
         # After an abort or an error the user wants the chat to stop, and a follow-up would start it again.
         completed = call.event == "stop" and call.payload.get("status") == "completed"
         if completed and await self._hooks.offer(chat_id, call, lambda text: {"followup_message": text}):
