@@ -31,6 +31,7 @@ def wrap(
 def wrap_notice(body: str, message_id: str) -> tuple[str, str]:
     fence = fence_for(body)
     return (
-        f"Message from axiowl\nA notice from AxiOwl; the user did not type it here. Message ID: {message_id}\n{fence}\n",
+        f"Message from axiowl\nA notice from AxiOwl; the user did not type it here. "
+        f"Message ID: {message_id}\n{fence}\n",
         f"\n{fence}\nNo answer is needed, and none can be sent to axiowl.",
     )

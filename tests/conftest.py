@@ -5,9 +5,11 @@ from unittest import mock
 
 import pytest
 
+import axiowl
 from tests.rig import programs
 from tests.rig.home import Home, cut_network
 from tests.rig.model import Model
+from tests.rig.puppet import Puppets
 
 _unavailable = {}
 
@@ -64,3 +66,16 @@ def model():
     made = Model()
     yield made
     made.close()
+
+
+@pytest.fixture
+def puppets(home):
+    made = Puppets(home)
+    os.environ.update(home.env)
+    return made
+
+
+@pytest.fixture
+def owl(home):
+    with axiowl.Client() as client:
+        yield client

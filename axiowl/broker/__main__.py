@@ -1,5 +1,6 @@
 """The detached broker that clients start. It prints one line, `ready` or an error frame, and lets go of its parent."""
 
+import contextlib
 import os
 import sys
 
@@ -8,10 +9,8 @@ if sys.platform != "win32" and os.fork():
 
 
 def _tell(line: bytes) -> None:
-    try:
+    with contextlib.suppress(OSError):  # whoever started it may have gone
         os.write(1, line)
-    except OSError:
-        pass  # whoever started it has gone
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 

@@ -129,7 +129,7 @@ async def run_forwarded(core: "Core", caller: "Caller", request: Json) -> bytes:
         return bytes(detour.args[0])
     except AxiOwlError as error:
         status = shell.fail(error)
-    return b"done %d %b %b\n" % (status or 0, *map(_base64, shell.output))
+    return b"done %d %b %b\n" % (status or 0, _base64(shell.output[0]), _base64(shell.output[1]))
 
 
 _base64 = functools.partial(binascii.b2a_base64, newline=False)

@@ -30,7 +30,7 @@ class Calls:
         self.link = link
         self.new_id = new_id
 
-    async def call(self, op: str, **arguments: Any) -> Any:
+    async def call(self, /, op: str, **arguments: Any) -> Any:
         """Any of the broker's operations, by name. Not a stable interface."""
         return await self.link.call({"op": op, **arguments})
 
@@ -62,7 +62,7 @@ class Calls:
         return Receipt(receipt)
 
     async def send_many(self, messages: Iterable[Mapping[str, Any]]) -> list[Receipt | AxiOwlError]:
-        """Send each `{to, body, from?, key?, run_id?}` in order. Each stands alone: a refusal is returned in its place."""
+        """Send each `{to, body, from?, key?, run_id?}` in order. A refusal is returned in its place, not raised."""
         results: list[Receipt | AxiOwlError] = []
         chunk: list[Json | AxiOwlError] = []
         characters = 0

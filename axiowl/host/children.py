@@ -10,6 +10,11 @@ import anyio
 import psutil
 from anyio.abc import ByteReceiveStream, Process
 
+if sys.platform == "win32":
+    NO_WINDOW = subprocess.CREATE_NO_WINDOW
+else:
+    NO_WINDOW = 0
+
 OUTPUT_KEPT = 4 * 2**20
 """Bytes of each output stream that `run` keeps, from its end."""
 
@@ -25,9 +30,8 @@ async def child(
     command: Sequence[str], *, env: Mapping[str, str], cwd: str | None = None, stderr: int = subprocess.DEVNULL
 ) -> AsyncIterator[Process]:
     """Start a program with piped stdin and stdout. If it still runs when the block ends, its tree is ended."""
-    flags = subprocess.CREATE_NO_WINDOW if sys.platform == "win32" else 0
     process = await anyio.open_process(
-        command, env=env, cwd=cwd, stderr=stderr, start_new_session=True, creationflags=flags
+        command, env=env, cwd=cwd, stderr=stderr, start_new_session=True, creationflags=NO_WINDOW
     )
     try:
         yield process

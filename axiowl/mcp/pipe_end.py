@@ -1,10 +1,12 @@
-"""The broker's end of an `axiowl mcp` pipe (see client/pipe.py), shaped as the text files that the SDK reads and writes."""
+"""The broker's end of an `axiowl mcp` pipe (see client/pipe.py), shaped as the SDK's input and output files."""
 
-from collections.abc import AsyncIterator, Awaitable
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from dataclasses import dataclass
 
 import orjson
 
+from axiowl.errors import AxiOwlError
 from axiowl.model import Json
 from axiowl.providers.base import Caller
 from axiowl.service import reading
@@ -21,7 +23,7 @@ class Request:
     milliseconds: int
     """When the host made it."""
     is_handshake: bool
-    party: Party | None = None
+    party: Party
 
 
 class PipeEnd:
@@ -34,8 +36,16 @@ class PipeEnd:
         self._open: dict[int | str, Request] = {}
         self._lent: dict[int, Party] = {}
 
-    def request(self, request_id: int | str) -> Request:
-        return self._open[request_id]
+    @contextlib.contextmanager
+    def serving(self, request_id: int | str) -> Iterator[Request]:
+        """What a call borrowed goes back if its host cancelled it or went away, even at the last moment."""
+        if not (request := self._open.get(request_id)):
+            raise AxiOwlError("bad_request", "The call was cancelled.")
+        try:
+            yield request
+        finally:
+            if self._open.get(request_id) is not request:
+                reading.leave(self.core, request.party)
 
     async def __aiter__(self) -> AsyncIterator[str]:
         async for frame in self._lines:
@@ -51,14 +61,14 @@ class PipeEnd:
         data = line.encode()
         frame = orjson.loads(data)
         if "method" in frame or not (request := self._open.pop(frame.get("id"), None)):
-            self._connection.write(b"say 0 " + data)
+            if "result" not in frame:  # which would be the answer to a cancelled call
+                self._connection.write(b"say 0 " + data)
             return
         verb = b"keep" if request.is_handshake and "result" in frame else b"end"
-        if party := request.party:
-            if party.lent and not frame.get("result", {"isError": True}).get("isError"):
-                verb, self._lent[request.number] = b"lend", party
-            else:
-                reading.leave(self.core, party)
+        if request.party.lent and "result" in frame and not frame["result"].get("isError"):
+            verb, self._lent[request.number] = b"lend", request.party
+        else:
+            reading.leave(self.core, request.party)
         self._connection.write(b"%b %d %b" % (verb, request.number, data))
 
     async def flush(self) -> None:
@@ -66,8 +76,8 @@ class PipeEnd:
 
     def close(self) -> None:
         for party in (*self._lent.values(), *(request.party for request in self._open.values())):
-            if party:
-                reading.leave(self.core, party)
+            reading.leave(self.core, party)
+        self._open.clear()
 
     def _note(self, number: int, milliseconds: int, line: bytes) -> bool:
         """Keep a request until it is answered, and settle at once whatever takes no answer. False to drop the line."""
@@ -82,15 +92,14 @@ class PipeEnd:
                 refusal = orjson.dumps({"jsonrpc": "2.0", "id": request_id, "error": error})
                 self._connection.write(b"end %d %b\n" % (number, refusal))
                 return False
-            self._open[request_id] = Request(number, milliseconds, method in _HANDSHAKE)
+            self._open[request_id] = Request(number, milliseconds, method in _HANDSHAKE, Party(self.caller))
             return True
         self._connection.write(b"%b %d \n" % (b"keep" if method in _HANDSHAKE else b"end", number))
         if method == "notifications/cancelled" and isinstance(params := frame.get("params"), dict):
             cancelled = params.get("requestId")
             if isinstance(cancelled, int | str) and (request := self._open.pop(cancelled, None)):
                 self._connection.write(b"end %d \n" % request.number)
-                if request.party:
-                    reading.leave(self.core, request.party)
+                reading.leave(self.core, request.party)
         return True
 
 

@@ -13,13 +13,13 @@ from pydantic import ValidationError
 
 from axiowl import __version__
 from axiowl.errors import AxiOwlError
-from axiowl.mcp.pipe_end import PipeEnd
+from axiowl.mcp.pipe_end import PipeEnd, Request
 from axiowl.mcp.tools import INSTRUCTIONS, TOOLS, Call, Tool
 from axiowl.model import Json, derived_id
 from axiowl.pipeline.graph import own_fault
 from axiowl.providers.base import Caller, ToolCall
 from axiowl.service import sessions
-from axiowl.service.core import Core, Party
+from axiowl.service.core import Core
 from axiowl.wire.connection import Connection
 
 _pipe: contextvars.ContextVar[PipeEnd] = contextvars.ContextVar("pipe")
@@ -68,20 +68,19 @@ async def _list_tools(context: Any, params: Any) -> types.ListToolsResult:
 
 async def _call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
     try:
-        result, failed = await _run(_pipe.get(), context, params), False
+        with (pipe := _pipe.get()).serving(context.request_id) as request:
+            result, failed = await _run(pipe, request, context, params), False
     except Exception as error:
         result, failed = {"error": own_fault(error).as_json()}, True
     text = types.TextContent(type="text", text=orjson.dumps(result).decode())
     return types.CallToolResult(content=[text], structured_content=result, is_error=failed)
 
 
-async def _run(pipe: PipeEnd, context: Any, params: types.CallToolRequestParams) -> Json:
+async def _run(pipe: PipeEnd, request: Request, context: Any, params: types.CallToolRequestParams) -> Json:
     core, given = pipe.core, params.arguments or {}
     if not (tool := TOOLS.get(params.name)):
         raise AxiOwlError("bad_request", f"There is no tool {params.name[:60]!r}.", f"The tools: {', '.join(TOOLS)}.")
-    request = pipe.request(context.request_id)
-    party, longest_wait = Party(pipe.caller), 0.0
-    request.party = party
+    party, longest_wait = request.party, 0.0
     await core.refresh()
     if tool.needs_sender:
         client = context.session.client_params

@@ -159,7 +159,7 @@ class Tool(NamedTuple):
 
 TOOLS = {
     "axiowl_send_message": Tool(
-        "Send a message to another session, or reply to one. Returns a receipt at once; a reply comes as a new message.",
+        "Send a message to another session, or reply to one. Returns a receipt; any reply comes as a new message.",
         SendArguments,
         _send,
     ),

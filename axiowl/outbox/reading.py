@@ -30,14 +30,11 @@ class Shelf(NamedTuple):
     budget: int = PAGE_BYTES
 
 
-def peek(txn: Transaction, shelf: Shelf) -> Page:
+def read(txn: Transaction, shelf: Shelf, lend: bool) -> Page:
     messages, more = _readable(txn, shelf)
+    for message in messages if lend else ():
+        _lend(txn, message)
     return Page([mail_of(message, content(txn.db, message)) for message in messages], more)
-
-
-def lend(txn: Transaction, shelf: Shelf) -> Page:
-    messages, more = _readable(txn, shelf)
-    return Page([_lend(txn, message) for message in messages], more)
 
 
 def mark_seen(txn: Transaction, ids: Iterable[str]) -> None:
@@ -53,8 +50,8 @@ def give_back(txn: Transaction, ids: Iterable[str]) -> None:
         _give_back(txn, message)
 
 
-def give_back_lane(txn: Transaction, lane: str) -> None:
-    for message in list(on_lane(txn.db, lane, Phase.LENT)):
+def give_back_lanes(txn: Transaction, lanes: Iterable[str]) -> None:
+    for message in [lent for lane in lanes for lent in on_lane(txn.db, lane, Phase.LENT)]:
         _give_back(txn, message)
 
 
@@ -78,17 +75,17 @@ def gather(txn: Transaction, ids: list[str], asker: str | None, budget: int) -> 
     for question in own:
         if question.id in replies or not (reply := stored.get(question.reply_id)):
             continue
-        if replies and reply.size > budget:
-            left.add(question.id)
-            continue
-        budget -= reply.size
         if reply.hold in (Hold.BRAKE, Hold.PAUSE) and asker:
             continue  # a brake holds a session's mail however that session would take it
-        if reply.phase in _READABLE and reply.node == LOCAL:
-            lent.append(reply.id)
-            replies[question.id] = _lend(txn, reply)
-        else:
+        if fits := not replies or reply.size <= budget:
+            budget -= reply.size
             replies[question.id] = mail_of(reply, content(txn.db, reply))
+        else:
+            left.add(question.id)
+        # A client fetches what did not fit straight away, so that is kept for it too. A model may not.
+        if reply.phase in _READABLE and reply.node == LOCAL and (fits or not asker):
+            lent.append(reply.id)
+            _lend(txn, reply)
     return Gathered(questions, replies, left, lent, _other_mail(txn.db, own))
 
 
@@ -123,10 +120,9 @@ def _readable(txn: Transaction, shelf: Shelf) -> tuple[list[Message], bool]:
     return chosen, False
 
 
-def _lend(txn: Transaction, message: Message) -> Json:
+def _lend(txn: Transaction, message: Message) -> None:
     brake.handed(txn, message)
     txn.save(message, Phase.LENT, stir=not message.is_for_mailbox)
-    return mail_of(message, content(txn.db, message))
 
 
 def _give_back(txn: Transaction, message: Message) -> None:

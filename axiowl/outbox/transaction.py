@@ -183,8 +183,21 @@ class Transaction:
         body = f"Your message {about.id} to {about.target} is {about.state}: {about.reason}."
         data, notice_id = body.encode(), new_id()
         notice = Message(
-            *(notice_id, about.sender_lane, about.sender_name, about.sender_provider, about.sender_session, LOCAL),
-            *("", SYSTEM, SYSTEM, SYSTEM, LOCAL, Identity.CLAIMED, len(data), sha256(data).hexdigest(), self.now),
+            id=notice_id,
+            lane=about.sender_lane,
+            to_name=about.sender_name,
+            provider=about.sender_provider,
+            session_id=about.sender_session,
+            node=LOCAL,
+            sender_lane="",
+            sender_name=SYSTEM,
+            sender_provider=SYSTEM,
+            sender_session=SYSTEM,
+            sender_node=LOCAL,
+            identity=Identity.CLAIMED,
+            size=len(data),
+            digest=sha256(data).hexdigest(),
+            created_at=self.now,
             run_id=about.run_id,
             receipt_for=about.id,
         )

@@ -73,7 +73,7 @@ class Dispatcher:
         """Take up what the last broker left: lent mail goes back, and lanes and doubts start again."""
         left = self._outbox.tally.phases_at_start
         if lent := [lane for lane, phase in left if phase == Phase.LENT]:
-            self._tasks.spawn(self._outbox.insist, lambda txn: [reading.give_back_lane(txn, lane) for lane in lent])
+            self._tasks.spawn(self._outbox.insist, lambda txn: reading.give_back_lanes(txn, lent))
         for key, phase in left:
             if phase != Phase.DOUBT:
                 self._start(key)

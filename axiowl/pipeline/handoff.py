@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import anyio
 
 from axiowl.errors import AxiOwlError
-from axiowl.model import State
+from axiowl.model import Json, State
 from axiowl.outbox import lanes
 from axiowl.outbox.commit import Outbox
 from axiowl.outbox.message import Hold, Message, Phase
@@ -152,7 +152,7 @@ class Handoffs:
         def work(txn: Transaction) -> None:
             if not (now := lanes.unchanged(txn.db, message)):
                 return
-            facts = {"edge": now.provider, "method": lanes.attempt_of(now)[0] or None, "verdict": outcome.verdict}
+            facts: Json = {"edge": now.provider, "method": lanes.attempt_of(now)[0] or None, "verdict": outcome.verdict}
             stir = now.phase == Phase.DOUBT
             # A handoff that our own crash cut short is not the provider's doing.
             now.drops += dropped and now.phase != Phase.ATTEMPT

@@ -49,7 +49,7 @@ async def read_mail(
             if lane not in core.outbox.tally.lanes:
                 page = Page([], False)
             elif peek:
-                page = await core.outbox.write(lambda txn: reading.peek(txn, shelf), sync=False)
+                page = await core.outbox.write(lambda txn: reading.read(txn, shelf, lend=False), sync=False)
             else:
                 page = await _borrow_page(core, party, shelf)
             if page.mail or not await _happens(arrived, deadline):
@@ -230,7 +230,7 @@ async def _borrow_page(core: Core, party: Party, shelf: Shelf) -> Page:
         return [mail["message_id"] for mail in page.mail]
 
     # A loan that a power cut undid would leave a mailbox's mail unread, but would push a session's a second time.
-    return await _borrow(core, party, lambda txn: reading.lend(txn, shelf), ids, sync=not shelf.is_mailbox)
+    return await _borrow(core, party, lambda txn: reading.read(txn, shelf, lend=True), ids, sync=not shelf.is_mailbox)
 
 
 async def _borrow(

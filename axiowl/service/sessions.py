@@ -34,7 +34,7 @@ async def create(
     folder: str,
     sender: str | None,
 ) -> Json:
-    """`name@node` creates on that node. The request's id is also the first message's, so a repeat does nothing twice."""
+    """`name@node` creates on that node. The first message takes the request's id, so a repeat is harmless."""
     check_provider(provider)
     address = core.resolver.parse(checked_name(name))
     if body is not None:

@@ -115,7 +115,7 @@ class Home:
     def kill_broker(self):
         broker = psutil.Process(self.json("status")["broker_pid"])
         broker.kill()
-        until(lambda: _has_ended(broker))
+        until(lambda: has_ended(broker))
 
     def processes(self):
         """All that was started in this home, known by the HOME that only it has."""
@@ -143,7 +143,7 @@ class Home:
         self.close()
 
 
-def _has_ended(process):
+def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
