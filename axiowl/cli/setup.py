@@ -1,6 +1,7 @@
 """setup and doctor. Both look at the vendors from the user's own process, so they see the user's environment."""
 
 import os
+import signal
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -100,18 +101,12 @@ def _agrees(shell: Shell, plan: str) -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         hint = "See the changes with --dry-run, and make them with --yes."
         raise usage("Nothing was changed: there is no terminal to ask on.", hint)
-    shell.warn(plan)
-    shell.write("Make these changes? [y/N] ", error=True)
-    return _read_answer().strip().lower() in ("y", "yes")
-
-
-def _read_answer() -> str:
-    """The event loop takes Ctrl-C as a request to cancel, which a blocking read would not notice."""
-    import signal
-
+    # The event loop takes Ctrl-C as a request to cancel, which a blocking read would not notice.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        return sys.stdin.buffer.readline().decode(errors="replace")
+        shell.warn(plan)
+        shell.write("Make these changes? [y/N] ", error=True)
+        return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
     finally:
         signal.signal(signal.SIGINT, handler)
 

@@ -1,7 +1,7 @@
 """Changing a file that is not ours, with a note of what undoing that will need.
 
-The ledger holds a few notes for each file, and the folders that had to be made. It never holds a copy to put back:
-the user and the vendor go on editing the file, and their edits must outlive ours.
+The ledger holds a few notes for each file, the folders that had to be made, and where each vendor was wired. Undoing
+never puts back a copy of a shared file: the user and the vendor go on editing it, and their edits must outlive ours.
 """
 
 import contextlib
@@ -20,6 +20,9 @@ from axiowl.host.paths import StateRoot
 Notes = dict[str, Any]
 Change = Callable[[bytes | None, Notes], bytes | None]
 """From a file's bytes to its new ones, None being no file. It updates the notes in place, and may be run again."""
+
+Variables = dict[str, str | None]
+"""Those that say where a vendor keeps its files. None is one that is not set."""
 
 _TRIES = 5
 _root: ContextVar[StateRoot] = ContextVar("ledger_root")
@@ -51,6 +54,17 @@ def notes_on(path: Path) -> Notes:
     return dict(_load()["files"].get(os.path.abspath(path), {}))
 
 
+def homes_of(vendor: str) -> list[Variables]:
+    return list(_load()["homes"].get(vendor, []))
+
+
+def note_home(vendor: str, variables: Variables) -> None:
+    ledger = _load()
+    if variables not in (homes := ledger["homes"].setdefault(vendor, [])):
+        homes.append(variables)
+        _save(ledger)
+
+
 def apply(path: Path, change: Change) -> None:
     """The notes reach the disk before the file does, so no crash leaves a change that cannot be undone."""
     for _ in range(_TRIES):
@@ -74,21 +88,25 @@ def apply(path: Path, change: Change) -> None:
 
 
 def undo(path: Path, change: Change) -> None:
-    """Also removes the folders that were made for this file, once they are empty."""
     for _ in range(_TRIES):
         with _as_bad_file(path):
             target, stamp, old, ledger = path.resolve(), files.stamp(path), read(path), _load()
             new = change(old, ledger["files"].setdefault(os.path.abspath(path), {}))
-            if new != old and not _write(target, new, stamp):
-                continue
-            for folder in target.parents:
-                if str(folder) in ledger["folders"]:
-                    with contextlib.suppress(OSError):
-                        folder.rmdir()
-            ledger["folders"] = [folder for folder in ledger["folders"] if os.path.exists(folder)]
-            _save(ledger)
-            return
+            if new == old or _write(target, new, stamp):
+                _save(ledger)
+                remove_empty_folders()
+                return
     raise _restless(path)
+
+
+def remove_empty_folders() -> None:
+    """Of those that were made for a file."""
+    ledger = _load()
+    for folder in sorted(ledger["folders"], key=len, reverse=True):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+    if (left := list(filter(os.path.exists, ledger["folders"]))) != ledger["folders"]:
+        _save(ledger | {"folders": left})
 
 
 def _write(target: Path, data: bytes | None, stamp: files.Stamp) -> bool:
@@ -110,8 +128,8 @@ def _path() -> Path:
 
 def _load() -> dict[str, Any]:
     try:
-        ledger = json.loads(read(_path()) or '{"files": {}, "folders": []}')
-        return {"files": dict(ledger["files"]), "folders": list(ledger["folders"])}
+        ledger = json.loads(read(_path()) or '{"files": {}, "folders": [], "homes": {}}')
+        return {"files": dict(ledger["files"]), "folders": list(ledger["folders"]), "homes": dict(ledger["homes"])}
     except (ValueError, KeyError, TypeError):
         hint = "Delete it. `axiowl setup --remove` then takes out only what names this state root."
         raise AxiOwlError("bad_file", f"{_path()} is damaged.", hint) from None

@@ -5,6 +5,7 @@ its wiring may be worse than none; removal takes out all that it can.
 """
 
 import contextlib
+import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ from axiowl.providers.table import PROVIDERS
 class Vendor:
     """Providers that one program serves, and so are wired together."""
 
+    package: str
     providers: list[str] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
     is_installed: bool = False
@@ -66,7 +68,8 @@ def vendors(edges: Edges, providers: Sequence[str] = ()) -> list[Vendor]:
     for edge in dict.fromkeys(chosen):
         names = [name for name in PROVIDERS if name in edge.support]
         if MAILBOX not in names or providers:
-            vendor = found.setdefault(PROVIDERS[names[0]].edge.partition(".")[0], Vendor())
+            package = PROVIDERS[names[0]].edge.partition(".")[0]
+            vendor = found.setdefault(package, Vendor(package))
             vendor.providers += names
             vendor.edges.append(edge)
             with vendor.noting_faults():
@@ -77,12 +80,38 @@ def vendors(edges: Edges, providers: Sequence[str] = ()) -> list[Vendor]:
 async def survey(edges: Edges, vendor: Vendor, *, remove: bool = False) -> None:
     """Find the steps that are still to apply, or to undo. Writes nothing."""
     with ledger.kept_in(edges.root), vendor.noting_faults():
-        every = [step for edge in vendor.edges for step in edge.setup_steps(Wiring(edges.root))]
+        every = _steps(edges, vendor)
+        # It may have been wired from a shell where its home was another folder.
+        for home in ledger.homes_of(vendor.package) if remove else ():
+            with _environment(home):
+                every += _steps(Edges(edges.root, edges.config), vendor)
         vendor.steps = list({(step.path, step.summary): step for step in every}.values())
         for step in vendor.steps:
             with vendor.noting_faults():
                 if await step.is_present() if remove else not await step.is_done():
                     vendor.pending.append(step)
+
+
+def _steps(edges: Edges, vendor: Vendor) -> list[Step]:
+    own = dict.fromkeys(map(edges.of, vendor.providers))
+    return [step for edge in own for step in edge.setup_steps(Wiring(edges.root))]
+
+
+@contextlib.contextmanager
+def _environment(variables: ledger.Variables) -> Iterator[None]:
+    def put(values: ledger.Variables) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in variables}
+    put(variables)
+    try:
+        yield
+    finally:
+        put(before)
 
 
 class Setup:
@@ -142,6 +171,8 @@ class Setup:
             return
         for provider in vendor.providers:
             self._edges.record_install(provider)
+        names = (name for edge in vendor.edges for name in edge.home_variables)
+        ledger.note_home(vendor.package, {name: os.environ.get(name) for name in names})
         # One step can satisfy a later one, or call for it, so each is checked in its turn.
         for step in vendor.steps if vendor.pending else ():
             if not await step.is_done():
@@ -158,6 +189,7 @@ class Setup:
                 self._back_up(vendor, step.path)
                 await step.undo()
                 vendor.changed.insert(0, step)
+        ledger.remove_empty_folders()  # a step may have held its vendor's lock in one
 
     def _back_up(self, vendor: Vendor, path: Path) -> None:
         """For a person to compare with or copy from. Settings may hold keys, so only the owner can read it."""
