@@ -139,10 +139,10 @@ def test_a_cancelled_wait_takes_no_mail_and_bad_lines_harm_nothing(home, owl):
     host = McpHost(home, "--as", "me")
     waiting = host.begin("read_inbox", wait_seconds=50)
     host.write({"method": "notifications/cancelled", "params": {"requestId": waiting}})
-    for line in (b"not json", b"[" * 100_000, b"x" * 40_000_000):
-        host.process.stdin.write(line + b"\n")
-        host.process.stdin.flush()
-        assert "error" in host.read()
+    host.process.stdin.write(b"not json\n" + b"[" * 100_000 + b"\n" + b"x" * 40_000_000 + b"\n")
+    host.process.stdin.flush()
+    while "frame_too_large" not in host.read()["error"]["message"]:
+        pass
     owl.send("me", "still here")
     assert [mail["body"] for mail in host.call("read_inbox", wait_seconds=30)["messages"]] == ["still here"]
 

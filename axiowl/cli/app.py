@@ -12,7 +12,7 @@ import typer
 from typer._click.exceptions import ClickException, NoArgsIsHelpError
 
 from axiowl import __version__
-from axiowl.cli import agents, broker, controls, history, nodes, reading, sending, setup  # noqa: F401  (commands)
+from axiowl.cli import agents, broker, completion, controls, history, nodes, reading, sending, setup  # noqa: F401
 from axiowl.cli.options import app, usage
 from axiowl.cli.shell import Shell
 from axiowl.client.calls import Calls
@@ -41,6 +41,7 @@ def _main(
 
 
 _command = typer.main.get_command(app)
+completion.replace_typers_scripts()
 
 
 def run_here(argv: list[str]) -> int:

@@ -27,6 +27,8 @@ class Builder:
             error = body_too_large(limit)
         sender = send.sender
         facts: Json = {"sender_resolved_by": sender and sender.resolved_by, "targeted_discovery": send.discovered}
+        if send.run_id:
+            facts["run_id"] = send.run_id
         fence = envelope.fence_for(send.body)
         offers = []
         for index, address in enumerate(send.to):

@@ -147,7 +147,7 @@ class Handoffs:
         reason = one_line(outcome.reason, 1000)
         if (state, phase, reason) == (message.state, message.phase, message.reason):
             return
-        dropped = confirming and outcome.verdict == Verdict.NOT_SENT
+        dropped = outcome.verdict == Verdict.NOT_SENT and (confirming or message.phase == Phase.ATTEMPT)
 
         def work(txn: Transaction) -> None:
             if not (now := lanes.unchanged(txn.db, message)):
@@ -155,7 +155,7 @@ class Handoffs:
             facts: Json = {"edge": now.provider, "method": lanes.attempt_of(now)[0] or None, "verdict": outcome.verdict}
             stir = now.phase == Phase.DOUBT
             # A handoff that our own crash cut short is not the provider's doing.
-            now.drops += dropped and now.phase != Phase.ATTEMPT
+            now.drops += dropped and not (confirming and now.phase == Phase.ATTEMPT)
             if now.drops > txn.settings.delivery_max_drops:
                 gave_up = f"the provider dropped it {now.drops} times: {reason}"
                 txn.move(now, State.FAILED, Phase.DONE, gave_up, stir=stir, **facts)

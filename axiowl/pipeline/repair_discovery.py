@@ -26,7 +26,7 @@ class Repairer:
         claims = [None if send.sender else self._claim(send) for send in unsettled]
         wanted = {self._resolver.parse(address) for send in unsettled for address in send.to}
         senders = {claim[0] for claim in claims if claim}
-        scanned = await self.refresh(wanted, senders)
+        scanned = await self.refresh(wanted | senders)
         targets = {address: self._target(address) for address in wanted}
         for send, claim in zip(unsettled, claims, strict=True):
             addresses = [self._resolver.parse(address) for address in send.to]
@@ -46,19 +46,19 @@ class Repairer:
 
     async def find_sender(self, address: str) -> Agent:
         parsed = self._resolver.parse(address)
-        await self.refresh([], [parsed])
+        await self.refresh([parsed])
         return self._sender(parsed)
 
-    async def refresh(self, targets: Collection[Address], senders: Collection[Address] = ()) -> set[Address | None]:
+    async def refresh(self, addresses: Collection[Address]) -> set[Address | None]:
         """Probe what matches, and run one discovery on each node that has a doubtful name. Returns those names."""
         doubtful: set[Address | None] = set()
 
         async def check(address: Address) -> None:
-            if not await self._is_sure(address, probe=address in targets):
+            if not await self._is_sure(address):
                 doubtful.add(address)
 
         async with anyio.create_task_group() as group:
-            for address in {*targets, *senders}:
+            for address in addresses:
                 group.start_soon(check, address)
         async with anyio.create_task_group() as group:
             for node in {address.node for address in doubtful if address}:
@@ -68,14 +68,14 @@ class Repairer:
                     group.start_soon(self._remote.discover, node)
         return doubtful
 
-    async def _is_sure(self, address: Address, probe: bool) -> bool:
+    async def _is_sure(self, address: Address) -> bool:
         rows = self._resolver.registry.matches(*address)
         if rows and all(map(is_mailbox, rows)):
             return True
         if len(rows) != 1 or not (agent := rows[0]).sendable:
             return False
         by_title = is_by_title(agent, address.name)
-        if agent.node_id != LOCAL or not (probe or by_title):
+        if agent.node_id != LOCAL:
             return not by_title
         seen = await self._discovery.probe(agent)  # which also gives the receipt its reason
         return not by_title or bool(seen and seen.is_open and one_line(seen.title) in ("", agent.display_name))

@@ -32,7 +32,8 @@ class Verdict(StrEnum):
     SEEN = "seen"
     """It is in the session's own record."""
     HELD = "held"
-    """Not sent, and kept back until `axiowl release` or until the session is open. Only before `begin`."""
+    """Not sent, and kept back until `axiowl release` or until the session is open.
+    After `begin`, only with proof that the provider no longer has it."""
     HELD_BY_PROVIDER = "held_by_provider"
     """The provider has it, behind a control that is its user's to lift. `confirm` is asked until that changes."""
     REFUSED = "refused"
