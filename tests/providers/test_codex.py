@@ -27,6 +27,7 @@ def test_two_terminals_message_each_other(home, model, root):
     if root == ".axiowl":
         del home.env["AXIOWL_HOME"]
     codex = Codex(home, model).set_up()
+    home.run("config", "set", "brake.hops", "2")
     asker, expert = codex.open("asker"), codex.open("expert")
 
     asker.prompt(call("axiowl_send_message", to="expert", body="PING:question"))
@@ -37,6 +38,11 @@ def test_two_terminals_message_each_other(home, model, root):
     asker.shows("PONG:question")
     status = home.reaches(re.search(r'"receipt_for": ?"(.*?)"', question.text)[1], "replied")
     assert (status["from"], status["identity"]) == ("asker", "provider")
+
+    # A question that the user types starts a new exchange, so it does not count towards the loop brake.
+    codex.finishes(asker.id)
+    asker.prompt(call("axiowl_send_message", to="expert", body="PING:another"))
+    model.sees("PONG:another")
 
     # The sandbox cuts the same session's shell off from the broker.
     codex.finishes(expert.id)
@@ -162,6 +168,8 @@ def test_full_access_threads(home, model):
     session.shows("note-kept")
     codex.finishes(session.id)
 
+    session.kill_window()
+    until(lambda: codex.row(session.id)["reach"] == "on_resume")
     session.kill()
     allowed = home.send("free", "PING:allowed")
     home.reaches(allowed, "held")

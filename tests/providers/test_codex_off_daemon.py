@@ -80,6 +80,9 @@ def test_with_no_daemon(home, model):
 
     codex.config.write_text(codex.config.read_text().replace("wire_api =", 'env_key = "MOCK_KEY"\nwire_api ='))
     assert "MOCK_KEY" in home.reaches(home.send("made", "note-no-key"), "held")["reason"]
+    codex.config.write_text(codex.config.read_text().replace('model_provider = "mock"', ""))
+    made = home.json("create", "--provider", "codex_cli", "--name", "signed-out", "--body", "note-no-login")
+    assert "codex login" in home.reaches(made["message_id"], "held")["reason"]
 
 
 def test_the_app_server_that_the_desktop_app_embeds(home, model):

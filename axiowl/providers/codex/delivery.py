@@ -24,7 +24,7 @@ SUBAGENT = "this thread is a subagent; write to its root thread"
 _BUSY = "the session is busy"
 _KNOWN_ERRORS = {
     "unknown variant": "this Codex is too old to take queued messages; update it",
-    "failed to load config": "Codex cannot load its config.toml",
+    "config.toml": "Codex cannot load its config.toml",
     "is archived": "the thread is archived; `codex unarchive` brings it back",
     "cannot contain more than": "Codex's queue for the thread is full",
 }

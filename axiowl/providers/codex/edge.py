@@ -50,7 +50,6 @@ class CodexEdge(Edge):
         self._courier = delivery.Courier(host, self._servers, self._presence)
         self._catalog = threads.Catalog()
         self._closed: dict[str, tuple[Thread, tuple[files.Stamp, files.Stamp]]] = {}
-        self._providers: dict[str, str] = {}
         self._typed_turns: dict[str, str] = {}
 
     async def discover(self) -> list[Sighting]:
@@ -91,7 +90,7 @@ class CodexEdge(Edge):
         if is_typed and self._typed_turns.get(root) != turn_id:
             self._typed_turns[root] = turn_id
             await self.host.user_turn(root)
-        return Sighting(self._providers.get(root, "codex_cli"), root)
+        return Sighting("codex_cli", root)  # the probe that registers a new sender tells an app's thread apart
 
     async def create(self, provider: str, name: str, folder: str, greeting: str) -> Sighting | None:
         async with self._server("start a thread") as server:
@@ -103,7 +102,7 @@ class CodexEdge(Edge):
                 await server.rpc.call("thread/name/set", {"threadId": thread_id, "name": name})
             finally:
                 await server.leave(thread_id)
-        return Sighting(provider, thread_id, name.strip(), folder, Reach.ON_RESUME)
+        return Sighting(threads.parse(started["thread"]).provider, thread_id, name.strip(), folder, Reach.ON_RESUME)
 
     async def rename(self, provider: str, session_id: str, name: str) -> str:
         async with self._server("rename the thread", session_id) as server:
@@ -148,8 +147,6 @@ class CodexEdge(Edge):
             place = places.get(thread.id, Place.CLOSED)
             turns = await threads.last_turns(server.rpc, thread.id, 1) if place is Place.ELSEWHERE else []
             sightings.append(_sighting(thread, place, delivery.obstacle(thread, place, turns)))
-            if thread.provider != "codex_cli":
-                self._providers[thread.id] = thread.provider
         return sightings
 
 

@@ -194,8 +194,12 @@ class CodexTerminal(Session):
         self.vendor.finishes(self.id)
 
     def _processes(self):
-        window = psutil.Process(self.terminal.pid)
-        return [window, *window.children(recursive=True)]
+        """The terminal's launcher and program, and not the daemon that it may have started."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            window = psutil.Process(self.terminal.pid)
+            servers = self.vendor.servers()
+            return [window, *(child for child in window.children() if child not in servers)]
+        return []
 
 
 def _signal(processes, send):
