@@ -40,8 +40,8 @@ def listing(status):
         ([QUEUED], None, "busy", "accepted"),
         ([QUEUED], None, "idle", "possibly_sent"),  # the user took it out of the queue
         ([QUEUED], None, None, "not_sent"),
-        ([OTHER], None, None, "not_sent"),
-        ([], None, None, "possibly_sent"),  # the session may keep no transcript
+        ([HOLD], Receipt("held"), None, "not_sent"),
+        ([OTHER], None, None, "possibly_sent"),  # the session may keep no transcript
         ([QUEUED, {"type": "new-kind", "text": MESSAGE}], None, None, "possibly_sent"),
         ([HOLD], None, "waiting", "held_by_provider"),
         ([HOLD], None, "idle", "possibly_sent"),  # denied, with no receipt heard

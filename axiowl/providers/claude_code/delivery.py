@@ -24,10 +24,13 @@ INBOX, RESUME = "inbox", "resume"
 _LOOK_SECONDS = 0.2
 # A host that is still starting holds mail for a moment, then releases it by itself.
 _STARTUP_HOLD_SECONDS = 3
+# Unlike `-p`, a terminal session takes a turn before its MCP servers are up, and the model would have no tool to reply
+# with. Nothing shows when they are, so this is an allowance.
+_TOOLS_SECONDS = 2
 # /clear reaches history.jsonl a moment after the session's listing has moved on.
 _CLEAR_LAG_SECONDS = 2
 _RESTRICTED_MODES = frozenset({"default", "manual", "plan", "acceptEdits", "dontAsk", "auto"})
-_NOBODY_TO_APPROVE = "Claude Code wants its user to approve this message, and a closed session has nobody to ask"
+_NOBODY_TO_APPROVE = "Claude Code wants its user's approval (crossSessionInbound), and has nobody to ask while closed"
 _OPENED = Outcome(Verdict.NOT_SENT, "the session has just been opened", _LOOK_SECONDS)
 
 
@@ -35,8 +38,6 @@ class Delivery:
     def __init__(self, host: EdgeHost, sessions: Sessions, program: Program) -> None:
         self._host, self._sessions, self._program = host, sessions, program
         self._receipts, self._pace = Receipts(host), inbox.Pace()
-        self._unapproved: dict[str, str] = {}
-        """Session id -> the message that its headless host held, until the next try reports that as our hold."""
 
     async def deliver(self, parcel: Parcel) -> Outcome:
         if not inbox.fits(parcel.text):
@@ -59,8 +60,11 @@ class Delivery:
             return Outcome(Verdict.NOT_SENT, "the session is open, and the method resume needs it closed")
         if listing.waits_for:
             return Outcome(Verdict.NOT_SENT, listing.waits_for, _LOOK_SECONDS if listing.inbox else None)
+        if 0 <= (age := time.time() - listing.process.listed_at) < _TOOLS_SECONDS:
+            return Outcome(Verdict.NOT_SENT, "the session is starting", _TOOLS_SECONDS - age)
         if delay := self._pace.delay(listing.process):
             return Outcome(Verdict.NOT_SENT, "Claude Code's rate limit: 30 messages, then one every 2 s", delay)
+        await self._sessions.notice_typed_turn(listing)
         posted = await self._post(parcel, listing, INBOX)
         if isinstance(posted, Outcome):
             return posted
@@ -70,8 +74,6 @@ class Delivery:
         session_id, turns = parcel.session_id, self._program.turns
         if obstacle := turns.obstacle(session_id):
             return Outcome(Verdict.NOT_SENT, obstacle)
-        if self._unapproved.pop(session_id, "") == parcel.message_id:
-            return _held(f"{_NOBODY_TO_APPROVE} (set crossSessionInbound to accept to do without)")
         if any(0 <= time.time() - each.switched_at < _CLEAR_LAG_SECONDS for each in self._live()):
             return Outcome(Verdict.NOT_SENT, "the session is closed, and must be resumed", _LOOK_SECONDS)
         if not (stored := await self._sessions.stored(session_id)):
@@ -95,12 +97,10 @@ class Delivery:
             outcome = await self._follow(parcel, posted, _host_may_end)
         if outcome is not proof.HELD:
             return outcome
-        # What a host still holds ends with it.
+        # What a host still holds ends with it, so the hold becomes ours.
         await turns.wait(session_id)
-        if (outcome := await self._look(parcel, posted)) is proof.SEEN:
-            return outcome
-        self._unapproved[session_id] = parcel.message_id
-        return Outcome(Verdict.NOT_SENT, _NOBODY_TO_APPROVE)
+        outcome = await self._look(parcel, posted)
+        return outcome if outcome.verdict in (Verdict.SEEN, Verdict.POSSIBLY_SENT) else _held(_NOBODY_TO_APPROVE)
 
     async def _check(self, parcel: Parcel, folder: str) -> str:
         """The mode to resume in. One release lifts every hold here, so the reason names them all."""

@@ -63,9 +63,8 @@ class ClaudeCodeEdge(Edge):
     def __init__(self, host: EdgeHost) -> None:
         super().__init__(host)
         self._program = Program(host)
-        self._sessions = Sessions(lambda: self._config, self._program.turns)
+        self._sessions = Sessions(host, lambda: self._config, self._program.turns)
         self._delivery = Delivery(host, self._sessions, self._program)
-        self._typed: dict[str, str] = {}
 
     @property
     def _config(self) -> Path:
@@ -97,7 +96,6 @@ class ClaudeCodeEdge(Edge):
             message = f"This Claude Code session is not listed in {self._config / 'sessions'}."
             hint = "If it has a CLAUDE_CONFIG_DIR of its own, run `axiowl setup claude_code_cli` with that set."
             raise AxiOwlError("sender_unresolved", message, hint)
-        await self._notice_typed_turn(listing.session_id)
         return await self.probe(listing.session_id) or Sighting(PROVIDER, listing.session_id)
 
     async def create(self, provider: str, name: str, folder: str, greeting: str) -> Sighting | None:
@@ -143,13 +141,6 @@ class ClaudeCodeEdge(Edge):
         if not (found := await self.probe(session_id)):
             raise _not_renamed("it has no transcript")
         return found.title
-
-    async def _notice_typed_turn(self, session_id: str) -> None:
-        """Asked just before a session sends, which is when its loop depth counts. Each typed turn resets it once."""
-        typed = await to_thread.run_sync(store.typed_turn, await self._sessions.transcript(session_id))
-        if typed and self._typed.get(session_id) != typed:
-            self._typed[session_id] = typed
-            await self.host.user_turn(session_id)
 
     def _listed(self, matches: Callable[[Listing], bool]) -> Listing | None:
         return next(filter(matches, self._sessions.listings.live(self._config)), None)

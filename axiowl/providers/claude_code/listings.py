@@ -46,6 +46,8 @@ class Listing(NamedTuple):
     """The short id of a background session."""
     switched_at: float
     """When it last changed conversation, as on /clear."""
+    prompted_at: float
+    """When a person last typed a turn. A peer's message does not count."""
     domain: str
     """The machine and the pid namespace in which its pid means something."""
 
@@ -56,10 +58,11 @@ class Listing(NamedTuple):
         # "shell" is idle, with a background command still running.
         if self.status in ("idle", "shell"):
             return ""
-        return "the session shows a dialog that its user must answer" if self.status == "waiting" else BUSY
-
-
-BUSY = "the session is busy"
+        return (
+            "the session shows a dialog that its user must answer"
+            if self.status == "waiting"
+            else "the session is busy"
+        )
 
 
 def parse(data: bytes) -> Listing | None:
@@ -76,6 +79,7 @@ def parse(data: bytes) -> Listing | None:
         inbox=text_at(found, "messagingSocketPath") if found.get("peerProtocol") == PEER_PROTOCOL else "",
         job=text_at(found, "jobId"),
         switched_at=_seconds(found.get("sessionSince")),
+        prompted_at=_seconds(found.get("promptedAt")),
         domain=text_at(found, "pidDomain"),
     )
 

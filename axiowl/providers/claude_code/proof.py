@@ -59,7 +59,6 @@ class Trace(NamedTuple):
     hold_notice: str = ""
     is_mentioned: bool = False
     """A record that we do not know names the message. A later version may record delivery that way."""
-    has_grown: bool = False
 
 
 def trace_in(data: bytes, frame_id: str, message_id: str) -> Trace:
@@ -68,7 +67,7 @@ def trace_in(data: bytes, frame_id: str, message_id: str) -> Trace:
     kinds = {text_at(found, "type") for found in transcripts.records(data, message_id.encode())}
     notices = (text_at(found, "content") for found in transcripts.records(data, b"Held peer message"))
     notice = next((text for text in notices if text.startswith("Held peer message") and "«Message from" in text), "")
-    return Trace(False, "queue-operation" in kinds, notice, bool(kinds - {"queue-operation"}), bool(data))
+    return Trace(False, "queue-operation" in kinds, notice, bool(kinds - {"queue-operation"}))
 
 
 def read_trace(path: str, attempt: Attempt, message_id: str, has_left: bool) -> Trace:
@@ -89,10 +88,10 @@ def judge(trace: Trace, receipt: Receipt | None, listing: Listing | None, *, is_
     if receipt and (final := _final(receipt)):
         return final
     if not is_alive:
-        # The transcript is all that a resumed session knows, and it is written before any tool runs. But one that did
-        # not grow may not be kept at all, and a hold that we heard no more of may have ended in a denial.
-        is_unclear = trace.is_mentioned or not (trace.has_grown or receipt)
-        return NO_TRACE if is_unclear or (trace.hold_notice and not (receipt or trace.is_queued)) else _LOST
+        # The transcript is all that a resumed session knows, and it lags by less than a model takes to act. Silence
+        # alone is no proof, though: the process may have kept no transcript, or its user may have denied the message.
+        was_waiting = trace.is_queued or (receipt and receipt.status == "held")
+        return _LOST if was_waiting and not trace.is_mentioned else NO_TRACE
     if trace.is_queued or (receipt and receipt.status == "delivered"):
         # An idle session has an empty queue, so either the next record is on its way or the user took the message out.
         is_working = listing and listing.waits_for

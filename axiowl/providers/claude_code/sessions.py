@@ -1,13 +1,15 @@
 """Sessions as a sender sees them: the open ones and the stored ones put together."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from anyio import to_thread
 
 from axiowl.model import Reach, Sighting
+from axiowl.providers.base import EdgeHost
 from axiowl.providers.claude_code.listings import Listing, Listings
-from axiowl.providers.claude_code.store import Conversation, Store
+from axiowl.providers.claude_code.store import Conversation, Store, was_typed_last
 from axiowl.providers.headless import BUSY, HeadlessTurns
 
 PROVIDER = "claude_code_cli"
@@ -16,8 +18,10 @@ ELSEWHERE = "the session is listed as open in another container or on another ma
 
 
 class Sessions:
-    def __init__(self, config: Callable[[], Path], turns: HeadlessTurns) -> None:
-        self._config, self._turns = config, turns
+    def __init__(self, host: EdgeHost, config: Callable[[], Path], turns: HeadlessTurns) -> None:
+        self._host, self._config, self._turns = host, config, turns
+        self._started_at = time.time()
+        self._prompted_at: dict[str, float] = {}
         self.listings, self.store = Listings(), Store()
 
     @property
@@ -49,12 +53,25 @@ class Sessions:
 
     async def one(self, session_id: str) -> Sighting | None:
         if listing := self.opened(session_id):
+            await self.notice_typed_turn(listing)
             return _open(listing)
         if not (stored := await self.stored(session_id)):
             return None
         is_cleared = session_id in await self.cleared()
         found = _closed(session_id, stored, is_cleared, session_id in self.listings.elsewhere(self.config))
         return found._replace(waits_for=BUSY) if self._turns.is_running(session_id) else found
+
+    async def notice_typed_turn(self, listing: Listing) -> None:
+        """Reset the loop depth, once for each typed turn. Call it before the session sends, and before it is handed
+        a message, whose depth an older turn must not reset."""
+        session_id = listing.session_id
+        if listing.prompted_at <= self._prompted_at.get(session_id, 0):
+            return
+        self._prompted_at[session_id] = listing.prompted_at
+        # An earlier broker may have delivered something since.
+        is_news = listing.prompted_at > self._started_at
+        if is_news or await to_thread.run_sync(was_typed_last, await self.transcript(session_id)):
+            await self._host.user_turn(session_id)
 
     def _is_theirs(self, listing: Listing) -> bool:
         return not self._turns.owns(listing.session_id, listing.process.pid)

@@ -46,12 +46,10 @@ def stored_mode(path: str) -> str:
     return next(filter(None, modes), "")
 
 
-def typed_turn(path: str) -> str:
-    """The id of the last prompt, if a person typed it and no peer's message has come since."""
-    for found in transcripts.latest(path, b'"origin"'):
-        if (kind := origin_of(found, "kind")) in ("human", "peer"):
-            return text_at(found, "uuid") if kind == "human" else ""
-    return ""
+def was_typed_last(path: str) -> bool:
+    """Whether a person has typed a turn since the last message from a peer."""
+    kinds = (origin_of(found, "kind") for found in transcripts.latest(path, b'"origin"'))
+    return next((kind for kind in kinds if kind in ("human", "peer")), "") == "human"
 
 
 def _read(path: str) -> Conversation:

@@ -1,11 +1,11 @@
 """Claude Code: the real `claude`, as a plain terminal program, against the scripted model."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
-import signal
 import socket
 import uuid
 
@@ -61,6 +61,7 @@ class ClaudeSession(Session):
         self.vendor, self.title = vendor, title
         self.terminal = Terminal(vendor.home, ["claude", *flags])
         self.process = psutil.Process(self.terminal.pid)
+        self._tmux = self.process.parent()
         self.becomes("idle")
         self.terminal.shows("❯")
         self.id = self.listing["sessionId"]
@@ -109,12 +110,24 @@ class ClaudeSession(Session):
             inbox.connect(self.listing["messagingSocketPath"])
             inbox.sendall(json.dumps(frame).encode() + b"\n")
 
+    def freeze(self):
+        # tmux first, since it wakes a pane that has stopped.
+        for process in (self._tmux, self.process):
+            process.suspend()
+            until(lambda stopped=process: stopped.status() == psutil.STATUS_STOPPED)
+
+    def thaw(self):
+        self._tmux.resume()
+        self.process.resume()
+
     def close(self):
         self.prompt("/exit")
         self._ends()
 
     def kill(self):
-        self.process.send_signal(signal.SIGKILL)
+        self.process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._tmux.resume()
         self._ends()
 
     def _ends(self):
