@@ -1,0 +1,1 @@
+"""Benchmarks and soaks. Run one with `python3 scripts/dev.py bench NAME`."""
