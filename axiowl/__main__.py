@@ -34,6 +34,10 @@ def _light(argv: list[str]) -> int | None:
             from axiowl.client.pipe import Pipe
 
             return Pipe(argv[2] if argv[1:] else None).run()
+        case ["relay-session"] | ["relay-session", "--peer", _]:
+            from axiowl.client import relay_pipe
+
+            return relay_pipe.run(argv[2] if argv[1:] else None)
         case ["hook", provider, event]:
             door.hook(provider, event)
             return 0

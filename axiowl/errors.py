@@ -4,10 +4,11 @@ BAD_INPUT, NO_ROUTE, NOT_DELIVERED, TIMED_OUT, TRY_LATER = 2, 3, 4, 5, 6
 
 _CODES = {
     BAD_INPUT: "empty_target empty_body body_too_large bad_encoding key_conflict bad_request bad_file name_taken "
-    "message_not_found wrong_state not_a_mailbox frame_too_large",
+    "message_not_found wrong_state not_a_mailbox frame_too_large bad_frame wrong_node",
     NO_ROUTE: "target_not_found target_ambiguous target_not_sendable sender_unresolved unknown_provider "
-    "remote_disabled unsupported node_not_found not_exposed",
-    NOT_DELIVERED: "delivery_failed provider_failed node_unreachable",
+    "remote_disabled unsupported node_not_found node_disabled not_exposed",
+    NOT_DELIVERED: "delivery_failed provider_failed node_unreachable host_key_unknown host_key_changed login_failed "
+    "remote_program_missing unexpected_output no_jetstream tls_failed not_permitted",
     TIMED_OUT: "timeout",
     TRY_LATER: "queue_full storage_full too_many_connections",
 }

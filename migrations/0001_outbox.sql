@@ -59,6 +59,7 @@ CREATE UNIQUE INDEX attempts ON messages (lane) WHERE phase = 'attempt' AND node
 CREATE INDEX expiring ON messages (expires_at) WHERE expires_at > 0 AND (phase = 'queued' OR phase = 'inbox');
 CREATE INDEX runs ON messages (run_id) WHERE run_id != '';
 CREATE INDEX holds ON messages (hold) WHERE hold != '';
+CREATE INDEX doubts ON messages (seq) WHERE phase = 'doubt';
 CREATE INDEX reports ON messages (origin) WHERE report_due;
 
 -- The loop brake: the last message handed to each session.
@@ -75,3 +76,17 @@ CREATE TABLE agents (lane TEXT PRIMARY KEY, row BLOB NOT NULL) WITHOUT ROWID;
 
 -- Agents that wrote to a node, which that node may therefore answer.
 CREATE TABLE correspondents (node TEXT NOT NULL, lane TEXT NOT NULL, PRIMARY KEY (node, lane)) WITHOUT ROWID;
+
+-- For each other node: the store that its mail was sent to, and the aliases that it last gave its agents, by lane.
+CREATE TABLE peers (node TEXT PRIMARY KEY, store TEXT NOT NULL, aliases TEXT NOT NULL);
+
+-- Other nodes' messages that were refused for good, so that a repeat gets the same answer.
+CREATE TABLE refusals (
+    node TEXT NOT NULL,
+    id TEXT NOT NULL,
+    code TEXT NOT NULL,
+    message TEXT NOT NULL,
+    at REAL NOT NULL,
+    PRIMARY KEY (node, id)
+) WITHOUT ROWID;
+CREATE INDEX old_refusals ON refusals (at);

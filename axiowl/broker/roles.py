@@ -15,6 +15,7 @@ from axiowl.model import Json
 from axiowl.pipeline.graph import own_fault
 from axiowl.providers.base import Caller, HookCall
 from axiowl.providers.bridge import Bridge
+from axiowl.relay.stream import Stream
 from axiowl.service.core import Core
 from axiowl.wire.connection import Connection
 from axiowl.wire.frames import encode
@@ -40,6 +41,9 @@ def attach(core: Core, connection: Connection, hello: Json) -> None:
         case "bridge":
             edge = core.edges.of(str(hello.get("provider")))
             core.tasks.spawn(edge.serve_bridge, Bridge(connection, caller.pid, hello.get("info") or {}))
+        case "relay":
+            peer = hello.get("peer")
+            core.tasks.spawn(core.remote.accept, Stream(connection, dialled_in=True), peer and str(peer))
         case "cli" | "mcp" | "hook" as role:
             serve = {"cli": _cli, "mcp": _mcp, "hook": _hook}[role]
             _converse(core, connection, lambda lines: serve(core, connection, caller, hello, lines))

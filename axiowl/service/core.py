@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
 
@@ -11,7 +12,9 @@ from axiowl.evidence.appender import Appender
 from axiowl.host.config import Config
 from axiowl.host.paths import StateRoot
 from axiowl.host.tasks import Tasks
+from axiowl.model import Json
 from axiowl.outbox.commit import Outbox
+from axiowl.outbox.relay import Arrival
 from axiowl.outbox.transaction import EVENTS
 from axiowl.pipeline.build_body import Builder
 from axiowl.pipeline.dispatch import Dispatcher
@@ -25,6 +28,8 @@ from axiowl.providers.discovery import Discovery
 from axiowl.providers.edges import Edges
 from axiowl.providers.table import store_of
 from axiowl.registry.agents import Registry
+from axiowl.registry.nodes import Nodes
+from axiowl.relay.carrier import Station
 from axiowl.relay.remote import Remote
 
 
@@ -41,15 +46,17 @@ class Core:
         self.registry = Registry(root.agents, store_of)
         self.edges = Edges(root, config)
         self.discovery = Discovery(self.edges, self.registry, outbox, tasks)
-        self.remote = Remote(config, self.registry)
+        self.nodes = Nodes(root.nodes)
+        station = Station(config, outbox, self.registry, self.nodes, self.discovery, tasks, _Desk(self))
+        self.remote = Remote(station, root.join("registry", "fleet.json"))
         self.resolver = Resolver(self.registry, self.discovery, self.remote)
         self.repairer = Repairer(self.resolver, self.discovery, self.edges, self.remote)
         self.dispatcher = self.edges.lanes = Dispatcher(
             outbox, self.registry, self.edges, self.discovery, self.remote, tasks
         )
         self.watches = Watches(outbox)
-        builder = Builder(config, self.registry)
-        self.pipeline = Pipeline(self.refresh, self.resolver, self.repairer, builder, self.dispatcher, tasks)
+        self.builder = Builder(config, self.registry)
+        self.pipeline = Pipeline(self.refresh, self.resolver, self.repairer, self.builder, self.dispatcher, tasks)
 
     async def refresh(self) -> None:
         """Take in what a person has saved. Every operation starts with this, so an edit counts at once."""
@@ -62,6 +69,9 @@ class Core:
             facts = {"agents": len(self.registry.rows), "problems": self.problems()}
             self.outbox.record(EVENTS, "registry_loaded", facts)
             self.dispatcher.nudge_all()
+        if self.nodes.is_stale:
+            await self.nodes.refresh()
+        self.remote.follow()
 
     async def load(self, module: str) -> None:
         """Import a front end in a thread, so that sends go on meanwhile. One at a time, since they share packages."""
@@ -73,7 +83,29 @@ class Core:
     def problems(self) -> list[str]:
         """What an operator should put right."""
         faults = (self.config.problem, self.registry.unreadable, self.outbox.fault, self.appender.fault)
-        return [f"{fault.message} {fault.hint}" for fault in faults if fault] + self.registry.problems
+        said = [
+            f"{each.message} {each.hint}"
+            for each in (*faults, self.nodes.unreadable, self.remote.fleet.trouble)
+            if each
+        ]
+        return said + self.registry.problems + self.nodes.problems
+
+
+class _Desk:
+    """service/desk.py, which lies above this module and is loaded only when another node is heard from."""
+
+    def __init__(self, core: Core) -> None:
+        self._core, self.refresh = core, core.refresh
+
+    async def draft(self, node: str, dialled_in: bool, mail: list[Json]) -> list[Arrival]:
+        from axiowl.service import desk
+
+        return await desk.draft(self._core, node, dialled_in, mail)
+
+    async def answer(self, node: str, dialled_in: bool, op: str, arguments: Json) -> Any:
+        from axiowl.service import desk
+
+        return await desk.answer(self._core, node, dialled_in, op, arguments)
 
 
 @dataclass(eq=False)

@@ -13,11 +13,12 @@ from axiowl.service.core import Core, Party
 
 _MODULES = {
     "reading": "inbox wait statuses arrival purge",
-    "sending": "send_many reply cancel retry release release_all pause resume",
+    "sending": "send_many reply release_all pause resume",
+    "nodes": "nodes add_node verify_node remove_node join_fleet leave_fleet cancel retry release",
     "agents": "agents discover add_agent remove_agent enable alias expose",
     "sessions": "create rename",
     "overview": "status",
-    "history": "trace trace_run log snapshot",
+    "history": "trace trace_run log bodies snapshot",
 }
 """A module is imported when one of its operations is first called."""
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
