@@ -82,7 +82,7 @@ _RECENT = (
 class Dashboard(NamedTuple):
     snapshot: Json
     rate: float | None = None
-    """Messages accepted each second. Only a live view has one."""
+    """Messages accepted each second. Only a live view has one, and only it is cut to the screen's height."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         snapshot, counts, width = self.snapshot, self.snapshot["counts"], options.max_width
@@ -93,8 +93,8 @@ class Dashboard(NamedTuple):
         ]
         lines = list(self._heading(width))
         wanted = [len(rows) for _, _, rows, _ in sections]
-        if options.height:
-            wanted = _share(wanted, options.height - len(lines) - sum(2 + bool(count) for count in wanted))
+        if self.rate is not None:
+            wanted = _share(wanted, console.height - len(lines) - sum(2 + bool(count) for count in wanted))
         for (title, columns, rows, total), count in zip(sections, wanted, strict=True):
             note = "  none" if not rows else f"  {count:,} of {total:,}" if count < total else ""
             lines += [Text(), Text.assemble((title, "bold"), (note, "dim"))]
