@@ -121,7 +121,7 @@ def test_an_approval_dialog_stays_and_the_rate_limit_is_kept(claude, home, model
     ids = [line["message_id"] for line in home.lines("send", "--batch", "-", stdin=batch)]
     until(lambda: any("rate limit" in str(line) for line in home.evidence()), 240)
     count = len(model.turns_with("flood-"))
-    assert "Dropped a peer message" not in session.terminal.screen()
+    assert "dropped" not in [line["event"] for line in home.evidence()]
 
     # A new broker does not know what the last one spent. What Claude Code drops for that is sent again.
     home.kill_broker()

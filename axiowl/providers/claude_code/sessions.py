@@ -36,7 +36,7 @@ class Sessions:
         return next((each for each in self.listings.live(self.config, session_id) if not self._is_theirs(each)), None)
 
     async def transcript(self, session_id: str) -> str:
-        return await to_thread.run_sync(self.store.path, self.config, session_id)
+        return self.store.known_path(session_id) or await to_thread.run_sync(self.store.path, self.config, session_id)
 
     async def stored(self, session_id: str) -> Conversation | None:
         return await to_thread.run_sync(self.store.conversation, self.config, session_id)

@@ -77,10 +77,14 @@ class Store:
         self._history: tuple[files.Stamp, int] = (None, 0)
         self._history_lock = threading.Lock()
 
+    def known_path(self, session_id: str) -> str:
+        """`path` without the search, at the cost of one `stat`."""
+        known = self._paths.get(session_id, "")
+        return known if os.path.exists(known) else ""
+
     def path(self, config: Path, session_id: str) -> str:
         """A session's transcript. Empty if it has none, as before its first turn."""
-        known = self._paths.get(session_id, "")
-        if os.path.exists(known) or not _SESSION_ID.fullmatch(session_id):
+        if (known := self.known_path(session_id)) or not _SESSION_ID.fullmatch(session_id):
             return known
         candidates = (os.path.join(project, f"{session_id}.jsonl") for project in _entries(config / "projects"))
         if found := max(filter(os.path.exists, candidates), key=_changed_at, default=""):
