@@ -77,10 +77,9 @@ class ApiSession:
             self._core.tasks.spawn(self._wait, number, request, scope)
 
     async def _wait(self, number: int, request: Json, scope: anyio.CancelScope) -> None:
-        party = Party(self._party.caller, asked=self._party.asked)
+        party = Party(self._party.caller, asked=self._party.asked, turn=self._connection.turn)
         try:
             with scope:
-                await self._connection.writable()
                 result = await self._perform(request, party)
                 self._answer(number, result)
         finally:

@@ -92,7 +92,8 @@ class PipeEnd:
                 refusal = orjson.dumps({"jsonrpc": "2.0", "id": request_id, "error": error})
                 self._connection.write(b"end %d %b\n" % (number, refusal))
                 return False
-            self._open[request_id] = Request(number, milliseconds, method in _HANDSHAKE, Party(self.caller))
+            party = Party(self.caller, turn=self._connection.turn)
+            self._open[request_id] = Request(number, milliseconds, method in _HANDSHAKE, party)
             return True
         self._connection.write(b"%b %d \n" % (b"keep" if method in _HANDSHAKE else b"end", number))
         if method == "notifications/cancelled" and isinstance(params := frame.get("params"), dict):

@@ -74,6 +74,7 @@ def _plan(
             ):
                 text = f"That key or id already sent other content, as message {earlier.id}."
                 raise AxiOwlError("key_conflict", text, "Use a new key for new content.")
+            fresh.setdefault(earlier.lane, earlier)
             plan.append((earlier, None))
             continue
         if isinstance(offer.draft, AxiOwlError):

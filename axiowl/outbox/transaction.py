@@ -97,7 +97,8 @@ class Transaction:
         """Put a new message on its lane. It is in the table after `save_added`."""
         self.tally.last_seq = message.seq = self.tally.last_seq + 1
         self.tally.count(message.lane, 1, message.size)
-        message.updated_at, message.state, message.phase = self.now, _ACCEPTED, Phase.QUEUED
+        # All afresh, since a job is run again after a commit that failed.
+        message.updated_at, message.state, message.phase, message.trail = self.now, _ACCEPTED, Phase.QUEUED, ""
         route = {
             "state": _ACCEPTED,
             "provider": message.provider,

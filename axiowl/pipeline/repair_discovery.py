@@ -76,7 +76,7 @@ class Repairer:
             return False
         by_title = is_by_title(agent, address.name)
         if agent.node_id != LOCAL:
-            return not by_title
+            return self._remote.is_sure(agent, by_title)
         seen = await self._discovery.probe(agent)  # which also gives the receipt its reason
         return not by_title or bool(seen and seen.is_open and one_line(seen.title) in ("", agent.display_name))
 

@@ -67,7 +67,8 @@ class Resolver:
         if len(rows) > 1:
             raise ambiguous(address.name, rows)
         if not rows:
-            raise self._not_found(address)
+            error = self._not_found(address)
+            raise error if address.node == LOCAL else self._remote.explain(address.node, error)
         return rows[0]
 
     def target(self, address: Address) -> Agent:
@@ -90,7 +91,7 @@ class Resolver:
         if agent.node_id == LOCAL:
             return agent if agent.provider == MAILBOX else None
         try:
-            return None if is_by_title(agent, where[0]) else self.target(Address(*where))
+            return self.target(Address(*where)) if self._remote.is_sure(agent, is_by_title(agent, where[0])) else None
         except AxiOwlError:
             return None
 

@@ -80,6 +80,8 @@ def _check(send: Send, fields: Json) -> None:
             raise _bad("A message id must be a UUID.")
         if not _label("to", address).strip():
             raise _no_target()
+    if len(send.ids) > 1 and len(set(send.ids)) < len(send.ids):
+        raise _bad("Each target needs an id of its own.")
     if type(send.body) is not str:
         raise _bad("`body` must be a string.")
     if not send.body or send.body.isspace():

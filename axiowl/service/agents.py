@@ -4,6 +4,8 @@ import itertools
 import time
 from collections.abc import Callable
 
+import anyio
+
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, Agent, Json, iso
 from axiowl.outbox import upkeep
@@ -26,7 +28,7 @@ def describe(core: Core, agent: Agent) -> Json:
 
 async def agents(core: Core, party: Party, everything: bool, refresh: bool, start: int) -> Json:
     if refresh:
-        await core.discovery.scan()
+        await _look_everywhere(core)
     rows = list(itertools.islice(core.registry.rows.values(), start, start + _PAGE))
     listed = [describe(core, row) for row in rows if everything or (row.enabled and row.sendable)]
     return {"agents": listed, "next": start + _PAGE if len(rows) == _PAGE else None, "problems": core.problems()}
@@ -136,6 +138,12 @@ def known_node(core: Core, name: str) -> str:
     if not (node := core.remote.node_for(name)) or node == LOCAL:
         raise AxiOwlError("node_not_found", f"No other node is named {name[:60]!r}.", "See `axiowl list nodes`.")
     return node
+
+
+async def _look_everywhere(core: Core) -> None:
+    async with anyio.create_task_group() as group:
+        group.start_soon(core.discovery.scan)
+        group.start_soon(core.remote.refresh_agents)
 
 
 async def _find_row(core: Core, target: str, disabled_first: bool = False) -> Agent:
