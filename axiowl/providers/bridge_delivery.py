@@ -8,12 +8,19 @@ Such a plugin puts a random `instance` in its hello's `info`, and has two method
 Its memory outlasts the broker's, so `trace` settles an attempt that a crash cut short.
 """
 
+import contextlib
+import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import anyio
+import psutil
 
+from axiowl.host import children
 from axiowl.model import Json
+from axiowl.providers import terminals
 from axiowl.providers.base import Outcome, Parcel, Verdict
 from axiowl.providers.bridge import Bridge, BridgeError, BridgeLost
 from axiowl.providers.resumes import NO_TRACE
@@ -36,6 +43,27 @@ class Redial:
     async def wait(self, all_are_back: Callable[[], bool]) -> None:
         while not self.is_over and not all_are_back():
             await anyio.sleep(0.02)
+
+
+class Stranger(NamedTuple):
+    """A running copy of the vendor's program that has no plugin connected, and that the broker did not start."""
+
+    pid: int
+    folder: Path
+    words: Sequence[str]
+    started: float
+
+
+def find_strangers(program: str, connected: Collection[int]) -> list[Stranger]:
+    """Leaves out the launcher of a connected program, and the helpers that one starts. It blocks."""
+    found, running = [], terminals.processes(program)
+    launchers = {parent.pid for pid in connected for parent in children.ancestors(pid)[:2]} if running else set()
+    for process in running:
+        with contextlib.suppress(psutil.Error):
+            family = {process.pid, *(parent.pid for parent in process.parents())}
+            if process.pid not in launchers and family.isdisjoint({os.getpid(), *connected}):
+                found.append(Stranger(process.pid, Path(process.cwd()), process.cmdline(), process.create_time()))
+    return found
 
 
 def opening(parcel: Parcel) -> str:

@@ -1,9 +1,11 @@
 """GitHub Copilot CLI: an extension delivers to an open session, and a headless resume to a closed one.
 
 Copilot does not refuse to resume a session that is open; the terminal would then never learn of the turn. So a
-session whose lock is held is reached through its extension or not at all.
+session that may be open is reached through its extension or not at all.
 """
 
+import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
@@ -15,7 +17,7 @@ from axiowl.model import Json, Reach, Sighting
 from axiowl.providers import bridge_delivery, headless, resumes, transcripts
 from axiowl.providers.base import Edge, EdgeHost, Outcome, Parcel, Rating, Support, ToolCall, Verdict
 from axiowl.providers.bridge import Bridge, BridgeError, BridgeLost
-from axiowl.providers.bridge_delivery import BUSY, instance_of, opening
+from axiowl.providers.bridge_delivery import BUSY, find_strangers, instance_of, opening
 from axiowl.providers.copilot import setup, store
 from axiowl.providers.copilot.store import Session, Store
 from axiowl.providers.steps import Step, Wiring
@@ -27,13 +29,22 @@ _NO_EXTENSION = "the session is open without AxiOwl's extension: answer Copilot'
 _CLEARED = "its user cleared this conversation, so mail for it is held"
 _HEADLESS = ("--output-format", "json")
 _NAME_CHARACTERS = 100
+_EXTENSION_START_SECONDS = 15.0
+_OWN_PROVIDER = "COPILOT_PROVIDER_BASE_URL"
+_MODEL_VARIABLES = (
+    "COPILOT_OFFLINE",
+    "COPILOT_MODEL",
+    _OWN_PROVIDER,
+    *(f"COPILOT_PROVIDER_{name}" for name in ("TYPE", "WIRE_API", "WIRE_MODEL", "MODEL_ID", "AZURE_API_VERSION")),
+)
+"""Where a resumed conversation goes. Copilot hides these from its MCP servers, one of which may start the broker."""
 
 
 class CopilotEdge(Edge):
     support: ClassVar = {PROVIDER: Support._make([Rating.SUPPORTED] * 7 + ["1.0.102"])}
     methods = (_EXTENSION, resumes.METHOD)
     programs = ("copilot",)
-    home_variables = (store.HOME_VARIABLE,)
+    home_variables = (store.HOME_VARIABLE, *_MODEL_VARIABLES)
     shell_variables = (store.SESSION_VARIABLE,)
     # With COPILOT_ALLOW_ALL from whoever started the broker, every resumed session would run without approvals.
     session_variables = ("COPILOT_CLI", "COPILOT_LOADER_PID", "COPILOT_ALLOW_ALL", "COPILOT_ASSISTED_APPROVAL")
@@ -55,8 +66,9 @@ class CopilotEdge(Edge):
         return self._known_store
 
     async def discover(self) -> list[Sighting]:
-        sessions = [found for found in await run_sync(self._store.sessions) if not found.is_editors]
-        await self._redial.wait(lambda: all(map(self._is_accounted_for, sessions)))
+        sessions = await self._settled(
+            [found for found in await run_sync(self._store.sessions) if not found.is_editors]
+        )
         cleared = {marker.name for marker in setup.cleared_folder(self.host.root).glob("*")}
         return [self._sighting(found, found.session_id in cleared) for found in sessions]
 
@@ -81,12 +93,7 @@ class CopilotEdge(Edge):
             return Outcome(Verdict.NOT_SENT, _NO_EXTENSION)
         if parcel.method == _EXTENSION:
             return Outcome(Verdict.NOT_SENT, "the session is closed, and the extension runs only in an open one")
-        # Not --session-id, which would make a new session of a wrong id. Copilot restores the mode by itself, and
-        # never carries allow-all over to a resume.
-        arguments = [f"--resume={found.session_id}", *_HEADLESS]
-        was_left = self._cleared(found.session_id).exists()
-        resume = resumes.Resume(arguments, found.folder, parcel.text.encode(), False, was_left)
-        return await self._resumes.deliver(parcel, self.host.program(), resume, self._watcher(parcel))
+        return await self._resume(parcel, found)
 
     async def confirm(self, parcel: Parcel) -> Outcome:
         if parcel.method != _EXTENSION:
@@ -164,11 +171,27 @@ class CopilotEdge(Edge):
 
     async def _session(self, session_id: str) -> Session | None:
         found = await run_sync(self._store.session, session_id)
-        await self._redial.wait(lambda: not found or self._is_accounted_for(found))
-        return found
+        return (await self._settled([found]))[0] if found else None
 
-    def _is_accounted_for(self, found: Session) -> bool:
-        return not found.in_use or found.session_id in self._bridges
+    async def _settled(self, sessions: list[Session]) -> list[Session]:
+        """With `in_use` true also for each that a terminal has, or may have, resumed and not yet locked."""
+
+        def unclaimed() -> list[Session]:
+            return [each for each in sessions if (each.in_use or each.opened_at) and not self._bridge(each.session_id)]
+
+        await self._redial.wait(lambda: not unclaimed())
+        doubted: set[str] = set()
+        if unlocked := [each for each in unclaimed() if not each.in_use]:
+            # A Copilot with an extension connected for one session connects one for each, once it has started it.
+            is_new = any(time.time() - each.opened_at < _EXTENSION_START_SECONDS for each in unlocked)
+            hosts = {bridge.info.get("host", bridge.pid) for each in self._bridges.values() for bridge in each}
+            strangers = await run_sync(find_strangers, "copilot", () if is_new else hosts)
+            oldest = min((stranger.started for stranger in strangers), default=math.inf)
+            doubted = {each.session_id for each in unlocked if oldest < each.opened_at + 1}
+        return [
+            each._replace(in_use=True) if each.session_id in doubted or self._bridge(each.session_id) else each
+            for each in sessions
+        ]
 
     def _bridge(self, session_id: str) -> Bridge | None:
         """The first: a later one is a headless run that someone started beside the terminal."""
@@ -186,6 +209,19 @@ class CopilotEdge(Edge):
         else:
             seen = seen._replace(waits_for=_NO_EXTENSION)
         return self._resumes.seen_as(seen._replace(is_open=True))
+
+    async def _resume(self, parcel: Parcel, found: Session) -> Outcome:
+        goes_to_github = _OWN_PROVIDER not in self.host.environment() and not parcel.released
+        if goes_to_github and await run_sync(self._store.used_own_provider, found.session_id):
+            why = "the session last used a model provider of its user's own, and a resume might send it to GitHub's"
+            how = f"Its user can open it, or run `axiowl setup` with {_OWN_PROVIDER} set"
+            return Outcome(Verdict.HELD, f"{why}. {how} and then `axiowl release {parcel.message_id}`")
+        # Not --session-id, which would make a new session of a wrong id. Copilot restores the mode by itself, and
+        # never carries allow-all over to a resume.
+        arguments = [f"--resume={found.session_id}", *_HEADLESS]
+        was_left = self._cleared(found.session_id).exists()
+        resume = resumes.Resume(arguments, found.folder, parcel.text.encode(), False, was_left)
+        return await self._resumes.deliver(parcel, self.host.program(), resume, self._watcher(parcel))
 
     def _watcher(self, parcel: Parcel) -> Callable[[], bool]:
         """Says whether the log holds the message, reading each part of it only once."""

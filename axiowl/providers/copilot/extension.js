@@ -51,7 +51,7 @@ const bridge = connectBridge({
   fs,
   endpointFile: AXIOWL.endpoint,
   provider: "copilot_cli",
-  info: async () => ({ instance, session: session.sessionId, busy: await isBusy() }),
+  info: async () => ({ instance, host: process.ppid, session: session.sessionId, busy: await isBusy() }),
   methods,
 });
 

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,9 @@ class Session(NamedTuple):
     has_turns: bool
     """Without one, it cannot be resumed once it is closed."""
     in_use: bool
-    """Some process has it open."""
+    """Some process holds its lock. A terminal that resumed it takes the lock only with its first turn."""
+    opened_at: float = 0.0
+    """When a terminal opened it, unless that terminal has closed it since. It stays after a kill."""
 
     @property
     def is_editors(self) -> bool:
@@ -87,6 +90,8 @@ class Store:
         self.folder = folder
         self._sessions = os.path.join(folder, "session-state")
         self._workspaces = transcripts.FileCache(_read_workspace)
+        self._openings = transcripts.FileCache(_read_openings)
+        self._openings_file = os.path.join(folder, "open-sessions-state.json")
 
     def sessions(self) -> list[Session]:
         """Those that are open or can be resumed, whichever program created them."""
@@ -107,11 +112,20 @@ class Store:
         locks = (self._file(session_id, name) for name in names if name.startswith("inuse."))
         has_turns, in_use = "events.jsonl" in names, any(map(_is_held, locks))
         fields = self._workspaces.get(self._file(session_id, "workspace.yaml"))
-        return Session(session_id, *fields, has_turns, in_use) if fields and (has_turns or in_use) else None
+        if not fields or not (has_turns or in_use):
+            return None
+        opened_at = (self._openings.get(self._openings_file) or {}).get(session_id, 0.0)
+        return Session(session_id, *fields, has_turns, in_use, opened_at)
 
     def events(self, session_id: str) -> str:
         """The path of a session's log."""
         return self._file(session_id, "events.jsonl")
+
+    def used_own_provider(self, session_id: str) -> bool:
+        """Whether the last model call went to a provider that its user brought, and not to GitHub."""
+        events = transcripts.latest(self.events(session_id), b'"session.usage_record"')
+        last = next((event for event in events if event.get("type") == "session.usage_record"), None)
+        return transcripts.value_at(last, "data", "usage", "isByok") is True
 
     def _file(self, session_id: str, name: str) -> str:
         return f"{self._sessions}{os.sep}{session_id}{os.sep}{name}"
@@ -121,6 +135,14 @@ def _read_workspace(path: str) -> tuple[str, str, str]:
     fields = parse_workspace(transcripts.read(path, 0, _WORKSPACE_BYTES))
     title = fields.get("name") or fields.get("summary", "")
     return title[:1000], fields.get("cwd", ""), fields.get("client_name", "")
+
+
+def _read_openings(path: str) -> dict[str, float]:
+    openings = {}
+    for session_id, entry in transcripts.record(transcripts.read(path)).items():
+        with contextlib.suppress(ValueError, OverflowError, OSError):
+            openings[session_id] = datetime.fromisoformat(transcripts.text_at(entry, "openedAt")).timestamp()
+    return openings
 
 
 def _is_held(lock: str) -> bool:

@@ -14,9 +14,9 @@ from axiowl.model import Json, Reach, Sighting
 from axiowl.providers import bridge_delivery, headless, resumes, transcripts
 from axiowl.providers.base import Edge, EdgeHost, Outcome, Parcel, Rating, Support, ToolCall, Verdict
 from axiowl.providers.bridge import Bridge, BridgeError, BridgeLost
-from axiowl.providers.bridge_delivery import instance_of, opening
+from axiowl.providers.bridge_delivery import Stranger, find_strangers, instance_of, opening
 from axiowl.providers.opencode import program, setup
-from axiowl.providers.opencode.hosts import Hosts, Route, Stranger, find_strangers
+from axiowl.providers.opencode.hosts import Hosts, Route
 from axiowl.providers.opencode.store import Session, Store
 from axiowl.providers.steps import Step, Wiring
 
@@ -66,8 +66,7 @@ class OpenCodeEdge(Edge):
         if parcel.method not in ("", _PLUGIN if route.plugin else resumes.METHOD):
             now = "a running OpenCode has the session" if route.plugin else "the session is closed"
             return Outcome(Verdict.NOT_SENT, f"{now}, so the method {parcel.method} cannot reach it")
-        store = self._store
-        settings = store.settings_of(found) if found.agent else await run_sync(store.settings_of, found)
+        settings = await run_sync(self._store.settings_of, found)
         if not route.plugin:
             return await self._resume(parcel, found, settings)
         await parcel.begin(_PLUGIN, f"{instance_of(route.plugin)} {route.plugin.pid} {time.time_ns() // 1_000_000}")
@@ -135,7 +134,7 @@ class OpenCodeEdge(Edge):
         return setup.steps(self.home, self.host.environment(), wiring)
 
     async def _strangers(self) -> list[Stranger]:
-        strangers = await run_sync(find_strangers, self._hosts.pids)
+        strangers = await run_sync(find_strangers, "opencode", self._hosts.pids)
         pids = {stranger.pid for stranger in strangers}
         await self._redial.wait(lambda: pids <= self._hosts.pids and self._hosts.are_whole())
         return strangers

@@ -4,19 +4,14 @@ Nothing on disk marks a session as open, and any process can run any session. Bu
 that its own process runs, so mail follows the screen first, and then the process that last had the session.
 """
 
-import contextlib
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
-from axiowl.host import children
-from axiowl.providers import terminals
 from axiowl.providers.bridge import Bridge
-from axiowl.providers.bridge_delivery import BUSY
+from axiowl.providers.bridge_delivery import BUSY, Stranger
 from axiowl.providers.opencode.store import Session
 
 _SCREEN_SECONDS = 10.0
@@ -33,22 +28,6 @@ class Route(NamedTuple):
     waits_for: str = ""
     is_open: bool = False
     is_shown: bool = False
-
-
-class Stranger(NamedTuple):
-    """An OpenCode that has no plugin connected, and that the broker did not start."""
-
-    pid: int
-    folder: Path
-    words: Sequence[str]
-
-    def may_show(self, session: Session) -> bool:
-        if "serve" in self.words or "web" in self.words:  # these load plugins only once a folder is opened
-            return False
-        if any(word.endswith(session.session_id) for word in self.words):
-            return True
-        in_repository = bool(session.repository) and self.folder.is_relative_to(session.repository)
-        return in_repository or self.folder == Path(session.folder)
 
 
 class Hosts:
@@ -100,21 +79,17 @@ class Hosts:
                 return Route(waits_for=_STARTING)
             if plugin in blind or plugin.info["kind"] == "server":
                 return Route(plugin, waits_for, bool(showing), bool(showing))
-        if showing or any(each.may_show(session) and each.pid not in self.pids for each in strangers):
+        if showing or any(_may_show(each, session) and each.pid not in self.pids for each in strangers):
             return Route(waits_for=_NO_PLUGIN, is_open=bool(showing))
         return Route()
 
 
-def find_strangers(connected: Collection[int]) -> list[Stranger]:
-    """Leaves out the launcher of a connected OpenCode, and the helpers that one starts. It blocks."""
-    found, running = [], terminals.processes("opencode")
-    launchers = {parent.pid for pid in connected for parent in children.ancestors(pid)[:2]} if running else set()
-    for process in running:
-        with contextlib.suppress(psutil.Error):
-            family = {process.pid, *(parent.pid for parent in process.parents())}
-            if process.pid not in launchers and family.isdisjoint({os.getpid(), *connected}):
-                found.append(Stranger(process.pid, Path(process.cwd()), process.cmdline()))
-    return found
+def _may_show(stranger: Stranger, session: Session) -> bool:
+    if "serve" in stranger.words or "web" in stranger.words:  # these load plugins only once a folder is opened
+        return False
+    in_repository = bool(session.repository) and stranger.folder.is_relative_to(session.repository)
+    is_named = any(word.endswith(session.session_id) for word in stranger.words)
+    return in_repository or is_named or stranger.folder == Path(session.folder)
 
 
 def _serves(plugin: Bridge, folder: str) -> bool:

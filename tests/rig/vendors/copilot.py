@@ -1,5 +1,6 @@
 """The real GitHub Copilot CLI, offline, in a terminal."""
 
+import contextlib
 import json
 import uuid
 
@@ -26,20 +27,19 @@ def spell_call(action):
 class CopilotSession(Session):
     def __init__(self, vendor, title, *flags):
         self.vendor, self.title, self.terminal = vendor, title, Terminal(vendor.home, ["copilot", *flags])
-        self.id = ""
+        self.id, self._known = "", set()
         self.follow()
 
     def follow(self):
         """Wait until the terminal has opened another session, and stand for that one from now on."""
-        known = getattr(self, "_known", set())
 
         def newest():
             pids = {str(process.pid) for process in psutil.Process(self.terminal.pid).children(recursive=True)}
             doors = (door.name.split("-", 2)[1:] for door in (self.vendor.home.path / "run").glob("door-*-*"))
-            return next(((int(pid), each) for pid, each in doors if pid in pids and each not in known), None)
+            return next(((int(pid), each) for pid, each in doors if pid in pids and each not in self._known), None)
 
         self.pid, self.id = until(newest, 120, self.terminal.screen)
-        self._known = known | {self.id}
+        self._known.add(self.id)
         self.terminal.shows("/ commands")
 
     def rpc(self, method, **params):
@@ -47,6 +47,17 @@ class CopilotSession(Session):
 
     def is_idle(self):
         return not self.rpc("metadata.isProcessing")["processing"]
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Stall the extensions."""
+        stalled = [child for child in psutil.Process(self.pid).children() if child.environ().get("SESSION_ID")]
+        assert stalled
+        for child in stalled:
+            child.suspend()
+        yield
+        for child in stalled:
+            child.resume()
 
     def direct(self, text):
         self.rpc("send", prompt=text)
@@ -56,8 +67,12 @@ class CopilotSession(Session):
 
     def prompt(self, text):
         self.terminal.type(text)
-        self.terminal.shows(f"❯ {text[:100]}")
+        # Enter that arrives with the text is taken for part of a paste.
+        until(lambda: "".join(text.split()) in "".join(self._input().split()), 60, self.terminal.screen)
         self.terminal.press("Enter")
+
+    def _input(self):
+        return self.terminal.screen().rpartition("──\n❯")[2]
 
     def close(self):
         self.prompt("/exit")
@@ -93,8 +108,8 @@ class Copilot(Vendor):
         until(session.is_idle)
         return session
 
-    def resume(self, session):
-        return CopilotSession(self, session.title, f"--resume={session.id}")
+    def resume(self, session_id):
+        return CopilotSession(self, "", f"--resume={session_id}")
 
     def log(self, session_id):
         path = self.folder / "session-state" / session_id / "events.jsonl"

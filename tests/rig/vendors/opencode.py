@@ -15,8 +15,14 @@ from tests.rig.terminal import Terminal
 from tests.rig.vendors import Session, Vendor
 
 _DOOR = """
+import fs from "node:fs";
+function freeze({ file }) {
+  fs.writeFileSync(file, "");
+  while (fs.existsSync(file)) Bun.sleepSync(20);
+}
 export const Door = async ({ client }) => {
-  openDoor(process.pid, async (method, options) => (await client.session[method](options)).data);
+  openDoor(process.pid, async (method, options) =>
+    method === "freeze" ? void setTimeout(freeze, 50, options) : (await client.session[method](options)).data);
   return {};
 };
 """
@@ -57,6 +63,15 @@ class OpenCodeSession(Session):
 
     def is_idle(self):
         return self.id not in self.api("status")
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Stall the thread that runs plugins. tmux would undo a SIGSTOP at once."""
+        sign = self.vendor.home.path / "frozen"
+        self.api("freeze", file=str(sign))
+        until(sign.exists)
+        yield
+        sign.unlink()
 
     def direct(self, text):
         self.api("promptAsync", path={"id": self.id}, body={"parts": [{"type": "text", "text": text}]})
