@@ -1,7 +1,9 @@
 """Sessions of a provider that does as it is told, for testing the broker apart from any vendor.
 
 Modes: ok; busy; hold (for the operator); broken (the edge raises); refuse; drop (acknowledged, provably lost);
-swallow (acknowledged, no trace); hang_up (read, then no answer); hang (read, then never returns).
+swallow (acknowledged, no trace); hang_up (read, then no answer); hang (read, then never returns);
+stuck (in a thread, which nothing can cancel); slow (a handoff long enough to be killed in); opaque (slow, and cannot
+be asked afterwards); quoting (raises with the text); cancelled (raises CancelledError).
 """
 
 import json
@@ -24,6 +26,11 @@ class Puppets:
         path.with_suffix(".new").write_text(json.dumps(state | changes))
         path.with_suffix(".new").replace(path)
         return session_id
+
+    def set_clock(self, seconds_ahead):
+        """Step the broker's wall clock. The first call must come before the broker starts."""
+        (self._folder / "clock.new").write_text(str(seconds_ahead))
+        (self._folder / "clock.new").replace(self._folder / "clock")
 
     def handed(self, session_id):
         """The id of every handoff, kept or not, in order."""

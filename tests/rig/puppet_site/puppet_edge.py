@@ -1,6 +1,8 @@
 """An edge for a provider that is only files, so that tests can make it misbehave. See tests/rig/puppet.py."""
 
+import asyncio
 import json
+import threading
 from typing import ClassVar
 
 import anyio
@@ -45,10 +47,21 @@ class PuppetEdge(Edge):
             return Outcome(Verdict.HELD, "it would run unrestricted")
         if mode == "broken":
             raise RuntimeError("SECRET")
+        if mode == "quoting":
+            raise ValueError(parcel.text)
+        if mode == "cancelled":
+            raise asyncio.CancelledError
         await parcel.begin("file", "a mark")
+        if mode in ("slow", "opaque"):
+            await anyio.sleep(0.02)
         self._append(parcel.session_id, "handed", parcel)
-        if mode in ("ok", "hold", "hang_up", "hang"):
+        if mode in ("ok", "hold", "hang_up", "hang", "slow", "opaque"):
             self._append(parcel.session_id, "transcript", parcel)
+        if mode == "opaque":
+            await anyio.sleep(0.02)
+            return Outcome(Verdict.SEEN, "the puppet showed it")
+        if mode == "stuck":
+            await anyio.to_thread.run_sync(threading.Event().wait)
         if mode == "hang":
             await anyio.sleep_forever()
         if mode == "hang_up":
@@ -58,7 +71,7 @@ class PuppetEdge(Edge):
     async def confirm(self, parcel):
         assert (parcel.method, parcel.mark) == ("file", "a mark")
         mode, transcript = self._state(parcel.session_id)["mode"], self._path(parcel.session_id, "transcript")
-        if mode in ("swallow", "hang_up", "hang"):
+        if mode in ("swallow", "hang_up", "hang", "opaque"):
             return Outcome(Verdict.POSSIBLY_SENT, "no trace of it")
         if transcript.exists() and f'"id": "{parcel.message_id}"' in transcript.read_text():
             return Outcome(Verdict.SEEN, "in the transcript")

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from pathlib import Path
 
 if "axiowl.broker" in sys.orig_argv or "broker" in sys.orig_argv:
     import axiowl.providers
@@ -9,3 +11,7 @@ if "axiowl.broker" in sys.orig_argv or "broker" in sys.orig_argv:
 
     axiowl.providers.__path__.append(os.path.dirname(__file__))
     PROVIDERS["puppet"] = Provider("puppet_edge:PuppetEdge", "puppet")
+
+    if (_ahead := Path.home() / "puppet" / "clock").exists():
+        _true_time = time.time
+        time.time = lambda: _true_time() + float(_ahead.read_text())
