@@ -12,6 +12,8 @@ const COPILOT_TITLE = "github.copilot.cli.sessions.setTitle";
 // 1.139 can submit around a draft, and shows extensions its chat boxes as documents. 1.114 does neither.
 const KEEPS_DRAFT = vscode.version.localeCompare("1.139", "en", { numeric: true }) >= 0;
 const EXPORTS = "axiowl-export";
+// For its first five seconds or so a window knows no `/rename`, and would hand that to the model as a prompt.
+const SLASH_COMMANDS_AT = Date.now() + 10_000;
 const CANCELLED = 2;
 const PATIENCE_MS = 20_000;
 const EDITOR_QUIET_MS = 1_500;
@@ -127,7 +129,7 @@ function submit(inputValue) {
 
 async function retitle(title) {
   await submit(`/rename ${title}`);
-  return Boolean(await eventually(() => activeTab()?.label === title));
+  await eventually(() => activeTab()?.label === title);
 }
 
 const typing = {
@@ -161,7 +163,8 @@ async function missingCommands() {
 }
 
 let hasModel = false;
-async function checkWindow() {
+async function checkWindow(notBefore = 0) {
+  if (Date.now() < notBefore) throw new NotNow("starting");
   // Without a model the request would show in the chat, fail, and reach no agent.
   hasModel ||= (await vscode.lm.selectChatModels()).length > 0;
   if (!hasModel) throw new NotNow("no_model");
@@ -197,16 +200,18 @@ const nativeMethods = {
   },
 
   async rename({ chat, title }) {
-    await checkWindow();
-    return inChat(chat, async () => ({ titled: await retitle(title) }), { needsTab: true });
+    await checkWindow(SLASH_COMMANDS_AT);
+    return inChat(chat, () => retitle(title), { needsTab: true });
   },
 
   async create({ title }) {
-    await checkWindow();
+    await checkWindow(SLASH_COMMANDS_AT);
     async function name() {
       const chat = await focusedChat();
       if (chat.requests.length) throw new NotNow("unproved");
-      return { id: await vet(chat, "", ""), titled: await retitle(title) };
+      const id = await vet(chat, "", "");
+      await retitle(title);
+      return { id };
     }
     return inTab(() => run(NEW_CHAT), name, { keep: true });
   },

@@ -22,6 +22,7 @@ WAITS = {
     "busy": "the chat is busy, or is waiting for its user's approval",
     "draft": "the chat holds a draft, and waits until that is sent or cleared",
     "typing": "the user is typing in that VS Code window",
+    "starting": "that VS Code window is still starting",
     "no_model": "that VS Code window has no language model; sign in to its chat",
     "unproved": "VS Code did not show that chat when asked; open it from the list of sessions",
     "too_long": "the chat is too long to be checked for a draft; VS Code 1.139 and later need no such check",
@@ -32,7 +33,7 @@ WAITS = {
     "several": "several VS Code windows share that chat's workspace; click in the chat to show which one has it",
     "queue": "the chat has messages of its user's in its queue",
 }
-PASSING = ("busy", "typing")
+PASSING = ("busy", "typing", "starting")
 """Waits that usually end by themselves within seconds."""
 _PEEK_SECONDS = 15
 _ACT_SECONDS = 90

@@ -3,9 +3,11 @@
 import base64
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
+import time
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -115,10 +117,17 @@ class Window:
         hello = f"hello {uuid.uuid4()}"
         self.command(CHAT + "submit", {"inputValue": hello})
         chat = Chat(self, self.vendor.model.sees(hello, SLOW).session, title)
-        until(lambda: "ok" in "".join(self.texts(".interactive-response")), SLOW)
-        self.command(CHAT + "submit", {"inputValue": f"/rename {title}"})
-        until(lambda: json.dumps(title) in chat.saved(), SLOW, "the chat was not saved")
+        until(lambda: self._retitles(chat), SLOW, "the chat was not saved")
         return chat
+
+    def _retitles(self, chat):
+        """A window that has just started takes the command for a prompt."""
+        until(lambda: not self.texts(".chat-response-loading"), SLOW)
+        words, model = f"/rename {chat.title}", self.vendor.model
+        misheard = len(model.turns_with(words))
+        self.command(CHAT + "submit", {"inputValue": words})
+        until(lambda: chat.is_titled() or len(model.turns_with(words)) > misheard, SLOW)
+        return chat.is_titled() or time.sleep(1)
 
     def photograph(self, name):
         if SCREENSHOTS:
@@ -142,9 +151,10 @@ class Chat(vendors.Session):
     def __init__(self, window, session_id, title):
         self.window, self.id, self.title = window, session_id, title
 
-    def saved(self):
+    def is_titled(self):
+        title = re.compile(r'"customTitle"(\],"v")?:' + re.escape(json.dumps(self.title)))
         files = self.window.vendor.data.glob(f"User/workspaceStorage/*/chatSessions/{self.id}.jsonl")
-        return "".join(file.read_text("utf-8") for file in files)
+        return any(title.search(file.read_text("utf-8", "replace")) for file in files)
 
     def focus(self):
         name = base64.urlsafe_b64encode(self.id.encode()).decode().rstrip("=")
