@@ -1,11 +1,11 @@
 """What a command has to work with: the broker's calls, its input, and output that keeps other people's text inert."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import orjson
 
+from axiowl.client import door
 from axiowl.errors import AxiOwlError
 from axiowl.host.paths import StateRoot
 from axiowl.text import printable, printable_json
@@ -29,15 +29,11 @@ class Shell:
 
     def read(self, path: str, limit: int) -> bytes:
         """At most `limit` bytes of a file, or of standard input for `-`."""
-        from axiowl.client.door import read_input
-
-        return read_input(path, limit)
+        return door.read_input(path, limit)
 
     def write(self, text: str, *, error: bool = False) -> None:
         """As it is, in UTF-8 whatever the locale, and flushed."""
-        stream = (sys.stderr if error else sys.stdout).buffer
-        stream.write(text.encode(errors="backslashreplace"))
-        stream.flush()
+        door.write(2 if error else 1, text.encode(errors="backslashreplace"))
 
     def say(self, text: str) -> None:
         self.write(printable(text) + "\n")

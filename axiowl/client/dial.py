@@ -5,6 +5,7 @@
 
 import _socket
 import os
+import sys
 import time
 from _json import encode_basestring_ascii as _quote
 
@@ -38,8 +39,10 @@ def dumps(value: object) -> str:
 def dial(root: StateRoot, hello: dict[str, object]) -> _socket.socket:
     """A blocking socket to the running broker, with the hello sent. Raises NotRunning."""
     try:
-        with open(root.endpoint, "rb") as file:
-            kind, address, *secrets = file.read().split(b"\n")
+        kind, address, *secrets, inode = _read_endpoint(root).split(b"\n")
+        folder = os.stat(os.path.dirname(root.endpoint))
+        if int(inode) != folder.st_ino:  # this root is a copy, and the file names the original's broker
+            raise NotRunning(crashed=False)
     except (FileNotFoundError, NotADirectoryError):
         raise NotRunning(crashed=False) from None
     except ValueError:
@@ -51,13 +54,17 @@ def dial(root: StateRoot, hello: dict[str, object]) -> _socket.socket:
     except OSError:
         cwd = ""
     env = {name: value for name, value in os.environ.items() if name.endswith(IDENTITY_SUFFIXES)}
-    hello = {"axiowl": PROTOCOL, "version": __version__, "pid": os.getpid(), "cwd": cwd, "env": env, **hello}
+    hello = {"axiowl": PROTOCOL, "pid": os.getpid(), "cwd": cwd, "env": env, **hello}
     connection = None
     try:
-        connection = _socket.socket(_socket.AF_UNIX if kind == b"unix" else _socket.AF_INET)
-        if kind == b"unix":
+        if sys.platform != "win32" and kind == b"unix":
+            # The socket of a root with a long path lies under /tmp, where anyone may remake it after a reboot.
+            if os.stat(os.path.dirname(address)).st_uid != folder.st_uid:
+                raise ConnectionRefusedError
+            connection = _socket.socket(_socket.AF_UNIX)
             connection.connect(address)
         else:
+            connection = _socket.socket(_socket.AF_INET)
             _prove(connection, int(address), secrets[0], secrets[1])
         connection.sendall(dumps(hello).encode() + b"\n")
     except (OSError, ValueError, IndexError) as error:
@@ -68,17 +75,23 @@ def dial(root: StateRoot, hello: dict[str, object]) -> _socket.socket:
 
 
 def reach(root: StateRoot, hello: dict[str, object]) -> _socket.socket:
-    """As `dial`, but starts the broker when none runs."""
+    """As `dial`, but starts the broker when none runs.
+
+    A broker that is told of a newer version stops, so only a caller that will start the next one tells its own.
+    """
     deadline = time.monotonic() + PATIENCE
     while True:
         try:
-            return dial(root, hello)
+            return dial(root, {"version": __version__, **hello})
         except NotRunning:
             if time.monotonic() > deadline:
                 raise unreachable(root, "The broker did not start.") from None
-        from axiowl.client.launch import launch
+        try:
+            from axiowl.client.launch import launch
 
-        launch(root)
+            launch(root)
+        except ImportError:  # an upgrade has taken the old files away, and not yet written the new
+            time.sleep(0.05)
 
 
 def unreachable(root: StateRoot, message: str) -> AxiOwlError:
@@ -92,6 +105,19 @@ def blocked(root: StateRoot, error: OSError) -> AxiOwlError:
         "In a session's sandbox, use the MCP tool axiowl_send_message. Elsewhere, check that the folder is "
         "yours and can be written.",
     )
+
+
+def _read_endpoint(root: StateRoot) -> bytes:
+    """Windows denies a file for the instant in which it is replaced or deleted."""
+    tries = 10 if sys.platform == "win32" else 1
+    while True:
+        try:
+            with open(root.endpoint, "rb") as file:
+                return file.read()
+        except PermissionError:
+            if not (tries := tries - 1):
+                raise
+            time.sleep(0.02)
 
 
 def _prove(connection: _socket.socket, port: int, ours: bytes, theirs: bytes) -> None:

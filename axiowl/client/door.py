@@ -1,5 +1,6 @@
 """The light front door: quick commands and hooks hand their arguments to the broker, which holds the one parser."""
 
+import errno
 import os
 import sys
 import time
@@ -28,8 +29,8 @@ def forward(argv: list[str]) -> int | None:
             channel.close()
             return None
         if verb == b"done":
-            _write(1, a2b_base64(first))
-            _write(2, a2b_base64(second))
+            write(1, a2b_base64(first))
+            write(2, a2b_base64(second))
             return int(number)
         request["input"] = _base64(read_input(os.fsdecode(a2b_base64(first)), int(number)))
 
@@ -43,7 +44,7 @@ def hook(provider: str, event: str) -> None:
         connection.sendall(_base64(payload).encode() + b"\n")
         verb, _, answer = Lines(connection).read().partition(b" ")
         if verb == b"say":
-            _write(1, answer + b"\n")
+            write(1, answer + b"\n")
             connection.sendall(b"written\n")
     except (NotRunning, AxiOwlError, OSError):
         pass
@@ -66,11 +67,16 @@ def _base64(data: bytes) -> str:
     return b2a_base64(data, newline=False).decode()
 
 
-def _write(descriptor: int, data: bytes) -> None:
-    if data:
-        stream = (sys.stdout if descriptor == 1 else sys.stderr).buffer
-        stream.write(data)
-        stream.flush()
+def write(descriptor: int, data: bytes) -> None:
+    """To standard output (1) or error (2), flushed. Under pythonw.exe there is neither."""
+    if data and (stream := sys.stdout if descriptor == 1 else sys.stderr):
+        try:
+            stream.buffer.write(data)
+            stream.buffer.flush()
+        except OSError as error:
+            if sys.platform == "win32" and error.errno == errno.EINVAL:  # its word for a pipe with no reader
+                raise BrokenPipeError from None
+            raise
 
 
 TYPE_CHECKING = False

@@ -1,4 +1,8 @@
-"""Starting the broker, detached: it is no session's descendant and has no session's identity."""
+"""Starting the broker, detached: it is no session's descendant and has no session's identity.
+
+A process that outlived an upgrade loads this module late, beside its older `dial` and `paths`. So it may use only
+what those two had in every release.
+"""
 
 import contextlib
 import os
@@ -11,6 +15,8 @@ from axiowl.host.paths import StateRoot
 
 _TURN_SECONDS = 3.0
 """How long one caller's start keeps others from trying. This only spares work: the broker's lock picks the owner."""
+_GO_BETWEEN = "import subprocess, sys; subprocess.Popen(sys.argv[1:], stdin=0, stdout=1, stderr=2)"
+"""Windows has no fork. This leaves the broker an orphan there, out of reach of whatever ends its caller's tree."""
 
 
 def launch(root: StateRoot) -> None:
@@ -22,8 +28,10 @@ def launch(root: StateRoot) -> None:
             return
         try:
             said = _spawn(root)
+        except FileNotFoundError:  # an upgrade is making the whole environment anew
+            said = b""
         finally:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 os.unlink(root.starting)
     except OSError as error:
         from axiowl.host.files import cannot_write
@@ -44,6 +52,9 @@ def _take_turn(root: StateRoot) -> bool:
             if abs(time.time() - os.stat(root.starting).st_mtime) > _TURN_SECONDS:
                 os.unlink(root.starting)
         return False
+    except PermissionError:
+        if sys.platform != "win32":  # which says this of a file that is being deleted
+            raise
     return True
 
 
@@ -52,9 +63,13 @@ def _spawn(root: StateRoot) -> bytes:
     env = {name: value for name, value in os.environ.items() if not name.endswith(IDENTITY_SUFFIXES)}
     env["AXIOWL_HOME"] = root.path
 
+    # Under pythonw.exe the broker would have no console to hide, and each program that it ran would open a window.
+    python = sys.executable.replace("pythonw.exe", "python.exe")
+    command = [python, "-P", "-m", "axiowl.broker"]
+
     def start(flags: int = 0) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "axiowl.broker"],
+            command,
             env=env,
             cwd=os.path.abspath(os.sep),
             stdin=subprocess.DEVNULL,
@@ -65,6 +80,7 @@ def _spawn(root: StateRoot) -> bytes:
         )
 
     if sys.platform == "win32":
+        command[:0] = [python, "-I", "-S", "-c", _GO_BETWEEN]
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
         try:
             process = start(flags | subprocess.CREATE_BREAKAWAY_FROM_JOB)
@@ -72,7 +88,7 @@ def _spawn(root: StateRoot) -> bytes:
             process = start(flags)
     else:
         process = start()
-        process.wait()  # it forks at once, leaving the broker an orphan
+    process.wait()  # it ends at once, leaving the broker an orphan
     assert process.stdout
     with process.stdout:
         return process.stdout.readline()

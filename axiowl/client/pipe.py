@@ -16,12 +16,15 @@ import time
 
 from axiowl.client.dial import Lines, NotRunning, Patience, dial, reach, refusal
 from axiowl.errors import AxiOwlError
+from axiowl.host.parent import end_with_parent
 from axiowl.host.paths import StateRoot
 from axiowl.wire import MAX_FRAME_BYTES
 
 _LONGEST_LINE = MAX_FRAME_BYTES - 64
 _LINGER_SECONDS = 5.0
 """After the end of input, how long open calls have to finish."""
+_MAKE_WAY_SECONDS = 0.25
+"""A broker that stops may be making way for a newer installation, which should be the one to start the next."""
 
 
 class Pipe:
@@ -35,7 +38,7 @@ class Pipe:
         self._patience = Patience(self._root)
 
     def run(self) -> int:
-        _thread.start_new_thread(_end_with_parent, (os.getppid(),))
+        end_with_parent()
         number = 0
         while line := sys.stdin.buffer.readline(_LONGEST_LINE):
             if len(line) == _LONGEST_LINE:
@@ -61,9 +64,9 @@ class Pipe:
         """Holding `_sending`. With nothing open, only a broker that crashed is started again."""
         try:
             try:
-                connection = dial(self._root, self._hello)
+                connection = (reach if start else dial)(self._root, self._hello)
             except NotRunning as absence:
-                if not start and not absence.crashed:
+                if not absence.crashed:
                     return
                 connection = reach(self._root, self._hello)
         except AxiOwlError as error:
@@ -92,6 +95,8 @@ class Pipe:
                 self._patience.lost()
             except AxiOwlError as error:
                 failure = error
+            if not os.path.exists(self._root.endpoint):
+                time.sleep(_MAKE_WAY_SECONDS)
         with self._sending:
             connection.close()
             self._connection = None
@@ -144,10 +149,3 @@ class Pipe:
                 sys.stdout.buffer.flush()
             except OSError:
                 os._exit(0)
-
-
-def _end_with_parent(parent: int) -> None:
-    """A killed host's other children may hold our input open, so its end cannot be relied on."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(0)

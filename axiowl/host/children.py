@@ -1,6 +1,8 @@
 """Running a vendor's program: no shell, no console window, and its whole process tree ends with it."""
 
 import contextlib
+import errno
+import re
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -25,13 +27,27 @@ class Finished(NamedTuple):
     stderr: str
 
 
+def spelled(command: Sequence[str]) -> str | Sequence[str]:
+    """The command as it is; or, for a Windows batch file such as npm's shims, as one line for `shell=True`.
+
+    Windows runs those through cmd.exe, asked or not, and Python quotes for other programs' rules. Quotes make most
+    characters plain. None do that for the rest, so they raise OSError: other people's text belongs on stdin.
+    """
+    if sys.platform != "win32" or not command[0].lower().endswith((".cmd", ".bat")):
+        return command
+    if any(re.search(r'["%!\x00-\x1f]', word) for word in command):
+        raise OSError(errno.EINVAL, 'A batch file cannot be given ", %, ! or a line break safely', command[0])
+    doubled = (re.sub(r"\\+$", r"\g<0>\g<0>", word) for word in command)  # or the last would escape the quote
+    return " ".join(word if re.fullmatch(r"[\w.-]+", word) else f'"{word}"' for word in doubled)
+
+
 @contextlib.asynccontextmanager
 async def child(
     command: Sequence[str], *, env: Mapping[str, str], cwd: str | None = None, stderr: int = subprocess.DEVNULL
 ) -> AsyncIterator[Process]:
     """Start a program with piped stdin and stdout. If it still runs when the block ends, its tree is ended."""
     process = await anyio.open_process(
-        command, env=env, cwd=cwd, stderr=stderr, start_new_session=True, creationflags=NO_WINDOW
+        spelled(command), env=env, cwd=cwd, stderr=stderr, start_new_session=True, creationflags=NO_WINDOW
     )
     try:
         yield process

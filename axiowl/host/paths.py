@@ -35,8 +35,8 @@ class StateRoot:
 def _default() -> str:
     if home := os.environ.get("AXIOWL_HOME"):
         return home
-    if sys.platform == "win32" and (local := os.environ.get("LOCALAPPDATA")):
-        return os.path.join(local, "AxiOwl")
+    if sys.platform == "win32":
+        return os.path.join(os.environ.get("LOCALAPPDATA") or r"~\AppData\Local", "AxiOwl")
     if state := os.environ.get("XDG_STATE_HOME"):
         return os.path.join(state, "axiowl")
     return os.path.join("~", ".axiowl")

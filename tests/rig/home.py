@@ -21,6 +21,13 @@ AXIOWL = (
     [shutil.which("axiowl", path=SCRIPTS)] if shutil.which("axiowl", path=SCRIPTS) else [sys.executable, "-m", "axiowl"]
 )
 _SYSTEM_VARIABLES = ("SYSTEMROOT", "COMSPEC", "PATHEXT", "WINEPREFIX", "PYTHONPATH") if os.name == "nt" else ()
+_WINDOWS_FOLDERS = {
+    "USERPROFILE": "",
+    "APPDATA": "AppData/Roaming",
+    "LOCALAPPDATA": "AppData/Local",
+    "TEMP": "tmp",
+    "TMP": "tmp",
+}
 
 
 def until(check, timeout=30, what=None):
@@ -59,7 +66,7 @@ class Home:
             "LANG": "C.UTF-8",
             "TERM": "xterm-256color",
             "SHELL": "/bin/bash",
-            **({"USERPROFILE": str(self.path)} if os.name == "nt" else {}),
+            **({name: str(self.path / part) for name, part in _WINDOWS_FOLDERS.items()} if os.name == "nt" else {}),
             **{name: os.environ[name] for name in _SYSTEM_VARIABLES if name in os.environ},
         }
 

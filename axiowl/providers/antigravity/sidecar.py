@@ -14,6 +14,7 @@ import time
 
 from axiowl.client.dial import Lines, NotRunning, dial
 from axiowl.errors import AxiOwlError
+from axiowl.host.parent import end_with_parent
 from axiowl.host.paths import StateRoot
 
 AGENTAPI_SECONDS = 30.0
@@ -69,15 +70,8 @@ def serve(root: StateRoot, info: dict[str, object]) -> None:
                 ).start()
 
 
-def _end_with(parent: int) -> None:
-    """An app that is killed cannot stop its sidecars, and one left behind would make it look open."""
-    while os.getppid() == parent:
-        time.sleep(_RETRY_SECONDS)
-    os._exit(0)
-
-
 def main(root: str, folder: str = "") -> None:
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    end_with_parent()  # one left behind would make the app look open
     with contextlib.suppress(KeyboardInterrupt):  # the app stops it with SIGINT
         while True:
             with contextlib.suppress(NotRunning, AxiOwlError, OSError, ValueError):

@@ -4,6 +4,7 @@ Nothing comes back on that connection. No frame claims a permission mode or carr
 own children, since either would get past the hold that Claude Code puts on other senders.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import json
@@ -13,7 +14,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 import anyio
-from anyio import to_thread
 
 from axiowl.model import Json
 from axiowl.providers import transcripts
@@ -78,12 +78,22 @@ async def _pipe(config: Path, listing: Listing) -> AsyncIterator[Write]:
     if not listing.inbox.lower().startswith(PIPE_PREFIX):
         raise FileNotFoundError("not a local pipe")
     first = sign_in(config, listing)
-    with open(listing.inbox, "r+b", buffering=0) as pipe:
+    # Overlapped, since closing a pipe that a thread is stuck writing to would block the whole broker.
+    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+    with anyio.fail_after(_WRITE_SECONDS):
+        dial = getattr(loop, "create_pipe_connection")  # noqa: B009 (only Windows has it)
+        transport, protocol = await dial(lambda: asyncio.StreamReaderProtocol(reader), listing.inbox)
+    transport.set_write_buffer_limits(0)
+    writer = asyncio.StreamWriter(transport, protocol, reader, loop)
 
-        async def send(line: bytes) -> None:
-            await to_thread.run_sync(pipe.write, first + line, abandon_on_cancel=True)
+    async def send(line: bytes) -> None:
+        writer.write(first + line)
+        await writer.drain()
 
+    try:
         yield send
+    finally:
+        transport.abort()
 
 
 def _line(frame: Json) -> bytes:
