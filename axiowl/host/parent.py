@@ -14,10 +14,11 @@ def end_with_parent() -> None:
         _outlive(parent)
         os._exit(0)
 
-    _thread.start_new_thread(watch, (os.getppid(),))
+    _thread.start_new_thread(watch, (_parent(),))
 
 
 if sys.platform != "win32":
+    _parent = os.getppid
 
     def _outlive(parent: int) -> None:
         while os.getppid() == parent:
@@ -27,6 +28,10 @@ else:
     import _winapi
 
     _WAIT_AND_QUERY = 0x00100000 | 0x1000  # SYNCHRONIZE | PROCESS_QUERY_LIMITED_INFORMATION
+
+    def _parent() -> int:
+        """Not `os.getppid`, which takes a snapshot of the process, and so crashes Wine."""
+        return _program_and_parent(_winapi.GetCurrentProcess())[1]
 
     def _outlive(parent: int) -> None:
         """A parent's id never changes here. And with no `exec`, launchers stay between us and the host: watch all."""

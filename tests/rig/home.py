@@ -52,6 +52,7 @@ class Home:
     def __init__(self):
         # Short, since vendors put sockets in it; and not under /tmp, which their sandboxes leave writable.
         self.path = Path(tempfile.mkdtemp(prefix="owl-", dir="/var/tmp" if os.name == "posix" else None)).resolve()
+        self.command = AXIOWL
         self.root = self.path / "state"
         self.project = self.path / "project"
         for folder in (self.project, self.path / "run", self.path / "tmp"):
@@ -80,7 +81,7 @@ class Home:
     def run(self, *words, stdin=b"", status=0, env=None, timeout=120):
         """Run `axiowl WORDS` and check its exit status, unless that is None. Output comes back as text."""
         done = subprocess.run(
-            [*AXIOWL, *map(str, words)],
+            [*self.command, *map(str, words)],
             input=stdin.encode() if isinstance(stdin, str) else stdin,
             env=self.env | (env or {}),
             cwd=self.project,
@@ -101,7 +102,7 @@ class Home:
 
     def start(self, *words, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*AXIOWL, *map(str, words)], env=self.env, cwd=self.project, **pipes | options)
+        return subprocess.Popen([*self.command, *map(str, words)], env=self.env, cwd=self.project, **pipes | options)
 
     def send(self, to, body, *flags):
         """Send a message and return its id."""
@@ -119,8 +120,8 @@ class Home:
         text = (self.root / "logs" / f"{log}.jsonl").read_text("utf-8")
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
-    def kill_broker(self):
-        broker = psutil.Process(self.json("status")["broker_pid"])
+    def kill_broker(self, pid=None):
+        broker = psutil.Process(pid or self.json("status")["broker_pid"])
         broker.kill()
         until(lambda: has_ended(broker))
 
