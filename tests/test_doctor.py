@@ -86,7 +86,7 @@ def test_a_round_trip_needs_the_nonce_back(home, is_right):
 def test_a_round_trip_that_was_not_delivered_is_withdrawn(home):
     home.run("create", "--provider", "mailbox", "--name", "silent")
     error = home.lines("doctor", "--round-trip", "silent", "--timeout", "1", status=5)[-1]["error"]
-    assert home.json("status", error["message_id"])["state"] == "cancelled"
+    assert home.json("status", error["message_id"])["state"] == "cancelled" and "A mailbox answers" in error["hint"]
     assert home.json("doctor", "--round-trip", "nobody", status=3)["error"]["code"] == "target_not_found"
 
 

@@ -149,10 +149,13 @@ async def _failure(edges: Edges, status: Json, timeout: float) -> AxiOwlError:
         about += f" {version or 'of unknown version'}" + (f", tested with {tested}" if tested else "")
     what = f"ended {state}" if state in _STOPPED else f"was still {state} after {timeout:g} s"
     reason = "the reply lacks the nonce" if state == State.REPLIED else status["reason"]
+    next_step = _NEXT_STEPS.get(state, "")
+    if provider == MAILBOX and state not in _STOPPED:
+        next_step = "A mailbox answers only while a program reads it and replies."
     return AxiOwlError(
         "delivery_failed" if state in _STOPPED else "timeout",
         f"The round trip to {status['to']} ({about}) {what}: {reason}.",
-        f"{_NEXT_STEPS.get(state, '')} `axiowl trace {message_id}` shows each step.".lstrip(),
+        f"{next_step} `axiowl trace {message_id}` shows each step.".lstrip(),
         message_id=message_id,
         state=state,
         provider=provider,
