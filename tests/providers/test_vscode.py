@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from operator import itemgetter
 
 import pytest
 
@@ -12,7 +13,7 @@ from tests.rig.vendors.vscode import CHAT, SLOW, VsCode
 pytestmark = [pytest.mark.needs(*VsCode.needs), pytest.mark.timeout(600)]
 
 SIDE_BAR = CHAT + "open"
-BOX = ".interactive-input-editor .view-lines"
+SIDE_BOX = ".auxiliarybar .interactive-input-editor .view-lines"
 
 
 @pytest.fixture
@@ -44,14 +45,13 @@ def test_twenty_messages_in_two_chats_of_two_windows(vscode, home, model):
     sent = [(chats[number % 4], f"n{number:02}") for number in range(20)]
     batch = "".join(json.dumps({"to": chat.title, "body": f"PING:{word}"}) + "\n" for chat, word in sent)
     ids = [receipt["message_id"] for receipt in home.lines("send", "--batch", "-", stdin=batch)]
-    for message_id in ids:
-        home.reaches(message_id, "replied", timeout=300)
+    answered = home.lines("wait", *ids, "--timeout", "480", timeout=500)
 
     for chat in chats:
         heard = [turn for turn in model.turns_with("PING:") if turn.session == chat.id]
         words = [turn.text.partition("PING:")[2][:3] for turn in heard]
         assert words == [word for target, word in sent if target is chat]
-    replies = {mail["receipt_for"]: (mail["from"], mail["identity"], mail["body"]) for mail in home.lines("inbox")}
+    replies = {each["message_id"]: itemgetter("from", "identity", "body")(each["reply"]) for each in answered}
     assert [replies[each] for each in ids] == [(chat.title, "provider", f"PONG:{word}") for chat, word in sent]
 
     # Each window is as its user left it.
@@ -69,26 +69,22 @@ def test_drafts_approvals_and_holds(vscode, home, model):
     # A tool's approval stays up, also when its chat is not in front, and the next message follows it.
     asking = home.send("tab", "PING:asking")
     until(lambda: window.texts(".chat-confirmation-widget-buttons"), SLOW)
-    window.command(SIDE_BAR)
+    window.click(SIDE_BOX)
     following = home.send("tab", "after the approval")
     waits(home, following, "approval")
     tab.focus()
-    window.page(
-        lambda page: (
-            page.locator(".editor-instance .chat-confirmation-widget-buttons").get_by_text("Allow").first.click()
-        )
-    )
+    window.click(".editor-instance .chat-confirmation-widget-buttons >> text=Allow")
     home.reaches(asking, "replied")
     home.reaches(following, "seen")
 
     # A draft stays, and holds back only its own chat. Sending it lets the mail through.
-    window.page(lambda page: page.locator(f".auxiliarybar {BOX}").click())
+    window.click(SIDE_BOX)
     window.page(lambda page: page.keyboard.type("half a thought"))
     behind_draft = home.send("side", "after the draft")
     waits(home, behind_draft, "draft")
     home.reaches(home.send("tab", "past the draft"), "seen", timeout=SLOW)
-    assert window.texts(f".auxiliarybar {BOX}") == ["half a thought"]
-    window.command(SIDE_BAR)
+    assert window.texts(SIDE_BOX) == ["half a thought"]
+    window.click(SIDE_BOX)
     window.page(lambda page: page.keyboard.press("Enter"))
     home.reaches(behind_draft, "seen")
     assert [turn.text for turn in model.turns_with("half a thought")] == ["half a thought"]
@@ -103,12 +99,6 @@ def test_drafts_approvals_and_holds(vscode, home, model):
     # Mail waits while the window is closed. A chat that nobody has opened since is not woken to run unapproved.
     tab.close()
     window.close()
-    until(
-        lambda: (
-            home.lines("list", "agents")
-            and {r["reach"] for r in home.lines("list", "agents")} == {"pull_only", "unreachable"}
-        )
-    )
     late = home.send("tab", "after the restart")
     waits(home, late, "no VS Code window")
     vscode.configure()

@@ -9,7 +9,7 @@ from anyio import to_thread
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import Sighting
-from axiowl.providers.base import EdgeHost, Finding, Outcome, Parcel, Rating, Support, ToolCall, Verdict
+from axiowl.providers.base import EdgeHost, Outcome, Parcel, Rating, Support, ToolCall, Verdict
 from axiowl.providers.bridge import BridgeError, BridgeLost
 from axiowl.providers.terminals import is_plain_id
 from axiowl.providers.vscode.chats import PROVIDER, Chats
@@ -92,17 +92,6 @@ class NativeChatEdge(VsCodeEdge):
         await self.windows.settle()
         await self._give_title(retitle, one_line(name))
         return one_line(name)
-
-    async def findings(self) -> list[Finding]:
-        found = set()
-        for window in list(self.windows.open):
-            try:
-                answer = await window.bridge.call("check")
-            except (BridgeLost, BridgeError):
-                continue
-            if missing := ", ".join(answer["missing"]):
-                found.add(Finding(f"VS Code {answer['version']} lacks the commands {missing}.", "Upgrade AxiOwl."))
-        return sorted(found)
 
     async def _give_title(self, attempt: Callable[[str], Awaitable[Path]], title: str) -> Path:
         """Try until the window lets it through, then wait for the chat's file to bear the title."""

@@ -33,6 +33,11 @@ const filledChatBoxes = () =>
 // Nothing was submitted. The message is one of the words that handoff.py explains.
 class NotNow extends Error {}
 
+async function offers(...commands) {
+  const offered = await vscode.commands.getCommands();
+  return commands.every((name) => offered.includes(name));
+}
+
 async function eventually(look) {
   const deadline = Date.now() + PATIENCE_MS;
   for (let pause = 10; ; pause = Math.min(pause * 2, 500)) {
@@ -157,14 +162,12 @@ async function inChat({ id, title, first }, act, { needsTab = false } = {}) {
   );
 }
 
-async function missingCommands() {
-  const offered = new Set(await vscode.commands.getCommands());
-  return COMMANDS.filter((name) => !offered.has(name));
-}
-
+let hasCommands = false;
 let hasModel = false;
 async function checkWindow(notBefore = 0) {
   if (Date.now() < notBefore) throw new NotNow("starting");
+  hasCommands ||= await offers(...COMMANDS);
+  if (!hasCommands) throw new NotNow("no_commands");
   // Without a model the request would show in the chat, fail, and reach no agent.
   hasModel ||= (await vscode.lm.selectChatModels()).length > 0;
   if (!hasModel) throw new NotNow("no_model");
@@ -215,8 +218,6 @@ const nativeMethods = {
     }
     return inTab(() => run(NEW_CHAT), name, { keep: true });
   },
-
-  check: async () => ({ missing: await missingCommands(), version: vscode.version }),
 };
 
 const log = vscode.window.createOutputChannel("AxiOwl", { log: true });
@@ -237,7 +238,7 @@ function oneAtATime(method) {
 
 const copilotSession = (id) => vscode.Uri.from({ scheme: "copilotcli", path: "/" + id });
 const copilotMethods = {
-  offers: async () => ({ prompt: (await vscode.commands.getCommands()).includes(COPILOT_PROMPT) }),
+  offers: async () => ({ prompt: await offers(COPILOT_PROMPT) }),
   // Returns when the turn ends, and just the same if the session refused the prompt.
   prompt: async ({ id, text }) => void (await run(COPILOT_PROMPT, { resource: copilotSession(id), prompt: text })),
   rename: async ({ id, title }) => void (await run(COPILOT_TITLE, { resource: copilotSession(id) }, title)),

@@ -23,6 +23,7 @@ WAITS = {
     "draft": "the chat holds a draft, and waits until that is sent or cleared",
     "typing": "the user is typing in that VS Code window",
     "starting": "that VS Code window is still starting",
+    "no_commands": "this version of VS Code lacks a chat command that AxiOwl needs; upgrade AxiOwl",
     "no_model": "that VS Code window has no language model; sign in to its chat",
     "unproved": "VS Code did not show that chat when asked; open it from the list of sessions",
     "too_long": "the chat is too long to be checked for a draft; VS Code 1.139 and later need no such check",

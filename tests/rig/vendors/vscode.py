@@ -27,7 +27,8 @@ CHAT = "workbench.action.chat."
 SETTINGS = {
     "chat.disableAIFeatures": False,
     "chat.tools.global.autoApprove": True,
-    "git.enabled": False,
+    "editor.cursorBlinking": "solid",
+    "workbench.reduceMotion": "on",
     "workbench.startupEditor": "none",
 }
 PARTICIPANT = {
@@ -56,6 +57,10 @@ PARTICIPANT = {
 def _install(folder):
     env = folder / "env"
     programs.run_installer("micromamba", "create", "-y", "-p", env, "-c", "conda-forge", f"code-server={PIN}")
+    # Git, the language servers and their like play no part, and take most of the time that a window needs to start.
+    for manifest in env.glob("share/code-server/lib/vscode/extensions/*/package.json"):
+        if "main" in json.loads(manifest.read_text("utf-8")):
+            shutil.rmtree(manifest.parent)
     # The package's own launcher splits arguments at spaces, and keeps every user's extensions in its prefix.
     launcher = folder / "bin" / "code-server"
     launcher.parent.mkdir()
@@ -78,7 +83,7 @@ class Browser:
         flags = ["--no-sandbox", "--disable-background-networking", "--disable-gpu"]
         options = {"executable_path": programs.locate("chromium"), "args": flags, "env": env}
         # One context, since a browser's own storage holds the index of chats.
-        size = {"width": 1300, "height": 900}
+        size = {"width": 1100, "height": 700}
         self.context = self.do(lambda: self._playwright.chromium.launch(**options).new_context(viewport=size))
 
     def do(self, act):
@@ -110,6 +115,9 @@ class Window:
     def texts(self, selector):
         found = self.page(lambda page: page.locator(f"{selector} >> visible=true").all_inner_texts())
         return [text.replace("\xa0", " ") for text in found]
+
+    def click(self, selector):
+        self.page(lambda page: page.locator(selector).first.click())
 
     def start_chat(self, title, opener="workbench.action.openChat"):
         """In an editor tab, unless another command opens it."""
