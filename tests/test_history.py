@@ -1,5 +1,6 @@
 """trace and log, and the reader beneath them."""
 
+import contextlib
 import json
 import re
 
@@ -7,7 +8,10 @@ import pytest
 
 from axiowl.evidence import reader, timeline
 from axiowl.evidence.logfile import LogFile, seq_of
-from axiowl.model import new_id
+from axiowl.evidence.search import Search
+from axiowl.model import iso, new_id
+from tests.rig import sshd as ssh
+from tests.rig.examples import examples
 from tests.rig.home import until
 
 HOSTILE = "[red]a;b#1:<img src=x>%%{init}%%$$x$$"
@@ -40,8 +44,8 @@ def test_a_trace_runs_from_acceptance_to_the_reading_of_the_reply(home, owl):
     assert shown == [(line["at"], line["event"]) for line in logged] and "secret" not in text
     assert [each["message_id"] for each in home.lines("trace", "--run", "r")] == [question, reply]
 
-    home.run("send", "--to", "nobody", "--body", "x", status=3)
-    refused = home.json("trace", home.json("log", "--state", "refused")["message_id"])
+    home.run("send", "--to", "nobody", "--body", "x", "--run-id", "r", status=3)
+    refused = home.json("trace", home.json("log", "--state", "refused", "--run", "r")["message_id"])
     assert (refused["state"], events(refused)) == ("refused", ["refused"]) and "nobody" in refused["reason"]
     assert "target_not_found" in home.run("trace", refused["message_id"]).stdout
     assert "p1-xp2" in home.run("trace", refused["message_id"], "--mermaid").stdout
@@ -149,6 +153,7 @@ def test_the_reader_passes_over_damage_and_survives_a_rotation_under_it(tmp_path
     for seq in (0, 999, 1000, 1067, 2999, 3000, 3001, 5999, 6000):
         assert list(map(seq_of, reader.lines_after(log, seq))) == list(range(max(seq + 1, 1000), 6001))
     assert list(map(seq_of, reader.lines_back(log))) == list(range(6000, 999, -1))
+    assert list(map(seq_of, reader.lines_back(log, last=2500))) == list(range(2500, 999, -1))
     assert list(reader.find(log, [6001, 6000, 3001, 3000, 1000, 5])) == [1000, 3000, 3001, 6000]
     lines = reader.lines_after(log, 2000)
     assert seq_of(next(lines)) == 2001
@@ -162,6 +167,17 @@ def test_finding_a_line_reads_a_few_of_them_however_long_the_log(tmp_path, monke
     monkeypatch.setattr(reader, "seq_of", lambda line: read.append(line) or seq_of(line))
     assert list(reader.find(log, [7, 50_000, 99_999])) == [7, 50_000, 99_999]
     assert len(read) < 200
+
+
+def test_a_search_by_time_is_exact_though_the_clock_was_set_back(tmp_path):
+    log, times = LogFile(tmp_path / "events.jsonl"), {seq: seq * 10 - 200 * (seq > 500) for seq in range(1, 1001)}
+    log.path.write_text("".join(f'{{"seq":{seq},"at":"{iso(at)}","event":"e"}}\n' for seq, at in times.items()))
+    for since, latest in ((4900, 4950), (0, 10), (2000, 7000), (9800, 99_999), (99_000, 99_999)):
+        search, gaps = Search(since=since, until=latest), []
+        start, end = search.start(log, 1000), search.end(log, 1000)
+        found = list(search.between(log, start, end, lambda *gap: gaps.append(gap)))  # noqa: B023
+        assert [line["seq"] for line in found] == [seq for seq, at in times.items() if since <= at <= latest]
+        assert search.tail(log, end, 3) == found[-3:] and not gaps
 
 
 @pytest.mark.parametrize("began_here", [True, False])
@@ -179,3 +195,40 @@ def test_two_nodes_lines_are_ordered_by_cause_and_not_by_clock(began_here):
     assert [stage["at"][0] for stage in stages] == list("22121112")
     assert {stage["at"] for stage in stages if stage["node"] == "far"} == {"1999" if began_here else "2027"}
     assert sorted(stages, key=lambda stage: stage["position"]) == stages
+
+
+@pytest.mark.needs("sshd")
+def test_a_trace_takes_in_the_far_nodes_stages_or_says_that_it_cannot(home, other_home, owl):
+    with contextlib.closing(ssh.Sshd(other_home)) as sshd:
+        ssh.link(home, sshd)
+        question = owl.send("mailbox@front", "x", strict=True).message_id
+        other_home.run("inbox")
+        home.reaches(question, "seen")
+        other_home.run("reply", question, "--body", "y")
+        home.reaches(question, "replied")
+        asked, answered = home.lines("trace", question)
+        order = [(stage["node"], stage["event"]) for stage in asked["stages"]]
+        assert order[:3] == [
+            ("local", "accepted_by_axiowl"),
+            ("local", "handoff_started"),
+            ("front", "accepted_by_axiowl"),
+        ]
+        assert order.index(("front", "seen")) < order.index(("local", "seen")) and not asked["notes"]
+        assert [stage["node"] for stage in answered["stages"]][:3] == ["front", "front", "local"]
+        from_there = re.findall(r"@laptop +(#\d \w+)", other_home.run("trace", question).stdout)
+        assert from_there[0] == "#1 accepted_by_axiowl" and "#1 replied" not in from_there
+        assert "as mailbox@front" in home.run("trace", question, "--mermaid").stdout
+
+        many = owl.send_many({"to": "mailbox@front", "body": "x", "run_id": "r"} for _ in range(150))
+        home.reaches(many[-1].message_id, "accepted_by_provider")
+        assert [each["notes"] for each in home.lines("trace", "--run", "r")] == [[]] * 150
+    asked, _ = home.lines("trace", question)
+    assert {stage["node"] for stage in asked["stages"]} == {"local"}
+    assert "Node front could not be reached" in asked["notes"][0]
+
+
+@pytest.mark.needs("bash")
+def test_the_pages_log_examples_run(home, owl):
+    owl.send("mailbox", "the nightly text", run_id="nightly")
+    (example,) = examples("docs/operating.md")
+    assert "| the nightly text" in example.run(home)

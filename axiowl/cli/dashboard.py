@@ -81,8 +81,10 @@ _RECENT = (
 
 class Dashboard(NamedTuple):
     snapshot: Json
+    is_live: bool = False
+    """A live view is cut to the screen's height."""
     rate: float | None = None
-    """Messages accepted each second. Only a live view has one, and only it is cut to the screen's height."""
+    """Messages accepted each second, since the snapshot before."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         snapshot, counts, width = self.snapshot, self.snapshot["counts"], options.max_width
@@ -93,7 +95,7 @@ class Dashboard(NamedTuple):
         ]
         lines = list(self._heading(width))
         wanted = [len(rows) for _, _, rows, _ in sections]
-        if self.rate is not None:
+        if self.is_live:
             wanted = _share(wanted, console.height - len(lines) - sum(2 + bool(count) for count in wanted))
         for (title, columns, rows, total), count in zip(sections, wanted, strict=True):
             note = "  none" if not rows else f"  {count:,} of {total:,}" if count < total else ""
@@ -108,7 +110,7 @@ class Dashboard(NamedTuple):
         title = Text.assemble(("AxiOwl", "bold"), f" on {snapshot['node_id']}  ", (snapshot["at"][11:19] + "Z", "dim"))
         if snapshot["paused"]:
             title.append_text(Text.assemble("  ", (" PAUSED ", "bold black on yellow"), " axiowl resume ends it"))
-        if self.rate is not None:
+        if self.is_live:
             title.append("q quits".rjust(max(9, width - title.cell_len)), "dim")
         yield title
         reach = [Text(f"{count:,} {kind}", _STYLES.get(kind, "")) for kind, count in snapshot["reach"].items() if count]

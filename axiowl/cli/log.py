@@ -45,14 +45,18 @@ async def print_log(
         shell.warn(f"Lines {first} to {final} have been rotated away or deleted.")
 
     if tail is not None:
-        await printer.show(search.tail(log, last, tail))
+        await printer.show(search.tail(log, search.end(log, last), tail))
     else:
-        await printer.show(search.between(log, max(search.start(log, last), after or 0), last, on_gap))
+        start = max(search.start(log, last), after or 0)
+        await printer.show(search.between(log, start, search.end(log, last), on_gap))
     if not printer.count and not follow and not shell.json:
         shell.warn("No lines match.")
     while follow:
         # A broker that dies meanwhile is started again by this call, and the files stay as they were.
         cursor, last = last, (await shell.owl.call("log", name=name, after=last))["last"]
+        if last < cursor:
+            shell.warn(f"The log was replaced, and its seq has gone back from {cursor}. Following it from its start.")
+            cursor = 0
         await printer.show(search.between(log, cursor, last, on_gap))
 
 

@@ -87,7 +87,7 @@ def _beginning(stages: list[tuple[Json, Json]]) -> str:
 
 def _offset(stage: Json, began: str) -> str:
     if stage["node"] != LOCAL:
-        return f"@{stage['node']}"
+        return _line(f"@{stage['node']}")
     if not stage["at"]:
         return ""
     return f"{(datetime.fromisoformat(stage['at']) - datetime.fromisoformat(began)).total_seconds():+.3f}s"
@@ -108,7 +108,7 @@ def _detail(stage: Json) -> str:
     if stage["event"] == "handoff_started":
         return _line(f"edge {stage.get('edge')}, method {stage.get('method')}")
     if stage["event"] == State.ACCEPTED and "body_bytes" in stage:
-        route = f"{stage['body_bytes']} bytes for {stage.get('provider')} {stage.get('provider_session_id')}"
+        route = f"{stage['body_bytes']} B for {stage.get('provider')} session {stage.get('provider_session_id')}"
         found = ", after a discovery" if stage.get("targeted_discovery") else ""
         return _line(f"{route}{found}; {stage.get('identity')} identity")
     return _line(explain(stage))

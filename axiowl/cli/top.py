@@ -58,9 +58,9 @@ async def _watch(shell: Shell, console: Console, interval: float) -> None:
             began = time.monotonic()
             snapshot = await shell.owl.call("snapshot", rows=console.height)
             now, accepted = time.monotonic(), snapshot["counts"]["accepted"]
-            rate = max(0, accepted - earlier[1]) / (now - earlier[0]) if earlier else 0.0
+            rate = max(0, accepted - earlier[1]) / (now - earlier[0]) if earlier else None
             earlier = now, accepted
-            live.update(Dashboard(snapshot, rate), refresh=True)
+            live.update(Dashboard(snapshot, is_live=True, rate=rate), refresh=True)
             await anyio.sleep(max(interval, min(_LONGEST_REST, _REST * (now - began))))
 
     await shell.owl.call("status")  # so that a broker that cannot start says so on the ordinary screen

@@ -47,14 +47,17 @@ def lines_after(log: LogFile, seq: int) -> Generator[bytes, None, None]:
                 yield line
 
 
-def lines_back(log: LogFile, needle: bytes = b"", budget: float = math.inf) -> Iterator[bytes]:
-    """The lines that hold `needle`, newest first, from the last `budget` bytes."""
-    before = math.inf
+def lines_back(
+    log: LogFile, sieve: Callable[[bytes], bool] = bool, *, last: float = math.inf, budget: float = math.inf
+) -> Iterator[bytes]:
+    """From seq `last` back, for `budget` bytes. `sieve` is asked of a run of lines, and if it passes, of each."""
+    before = last + 1
     for file in _files(log, newest_first=True):
+        _bisect(file, lambda line: seq_of(line) > last)
         for block in _blocks_back(file):
-            if needle in block:
+            if sieve(block):
                 for line in reversed(block.split(b"\n")):
-                    if needle in line and 0 < (number := seq_of(line)) < before:
+                    if sieve(line) and 0 < (number := seq_of(line)) < before:
                         before = number
                         yield line
             if (budget := budget - len(block)) <= 0:
@@ -136,8 +139,8 @@ def _next_line(file: BinaryIO) -> bytes:
 
 
 def _blocks_back(file: BinaryIO) -> Iterator[bytes]:
-    """Runs of whole lines, from the end."""
-    end, carried = file.seek(0, os.SEEK_END), b""
+    """Runs of whole lines, from the file's position back."""
+    end, carried = file.tell(), b""
     while end:
         start = file.seek(max(0, end - _BLOCK_BYTES))
         data = file.read(end - start) + carried

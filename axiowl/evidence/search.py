@@ -16,9 +16,10 @@ from axiowl.settings import parse_duration
 from axiowl.text import fold
 
 _AGENT_FIELDS = ("to", "from", "display_name", "provider_session_id", "from_session_id")
-_CLOCK_SLACK = 3600
+_CLOCK_SLACK = 300
 """Times rise with seq unless the clock is set back. A search by time looks this many seconds further, in case."""
-_LAST_YEAR = 253_402_300_799
+_LAST_YEAR = 253_000_000_000
+"""Later times have five-digit years, which do not sort as text."""
 
 
 def parse_moment(text: str) -> float:
@@ -55,23 +56,30 @@ class Search:
         seq = reader.seq_before(log, self._floor())
         return last if seq is None else min(seq, last)
 
+    def end(self, log: LogFile, last: int) -> int:
+        """The seq at which the last match can be."""
+        if self.until is None:
+            return last
+        seq = reader.seq_before(log, iso(self.until + _CLOCK_SLACK).encode())
+        return last if seq is None else min(seq, last)
+
     def tail(self, log: LogFile, last: int, count: int) -> list[Json]:
         """The last `count` matches up to seq `last`, oldest first."""
-        floor = self._floor()
-        lines = itertools.takewhile(lambda line: reader.time_of(line) >= floor, reader.lines_back(log, self._needle()))
-        matches = filter(None, map(self._matcher(), (line for line in lines if seq_of(line) <= last)))
+        lines, floor = reader.lines_back(log, self._sieve(), last=last), self._floor()
+        lines = itertools.takewhile(lambda line: reader.time_of(line) >= floor, lines)
+        matches = filter(None, map(self._matcher(), lines))
         return list(itertools.islice(matches, count))[::-1]
 
     def between(self, log: LogFile, after: int, last: int, on_gap: Callable[[int, int], None]) -> Iterator[Json]:
         """The matches past seq `after`, up to `last`. `on_gap` gets the first and last of any lines that are gone."""
-        match, needle = self._matcher(), self._needle()
+        match, sieve = self._matcher(), self._sieve()
         for line in reader.lines_after(log, after):
             if (seq := seq_of(line)) > last:
                 break
             if seq > after + 1:
                 on_gap(after + 1, seq - 1)
             after = seq
-            if needle in line and (fields := match(line)):
+            if sieve(line) and (fields := match(line)):
                 yield fields
         if after < last:
             on_gap(after + 1, last)
@@ -79,11 +87,18 @@ class Search:
     def _floor(self) -> bytes:
         return b"" if self.since is None else iso(max(0, self.since - _CLOCK_SLACK)).encode()
 
-    def _needle(self) -> bytes:
-        """Bytes that every match holds. Looking for them is much quicker than parsing."""
-        if self.run_id is not None:
-            return b'"run_id":' + orjson.dumps(self.run_id)
-        return orjson.dumps(min(self.states)) if len(self.states) == 1 else b""
+    def _sieve(self) -> Callable[[bytes], bool]:
+        """Whether these lines may hold a match. Looking for bytes is much quicker than parsing."""
+        exact = [orjson.dumps(value) for value in (self.states if self.run_id is None else [self.run_id])]
+        words = [orjson.dumps(max(name.split(" "), key=len))[1:-1] for name in self.agents]
+
+        def sieve(data: bytes) -> bool:
+            if exact and not any(map(data.__contains__, exact)):
+                return False
+            # Folding an ASCII name changes only its case and spacing.
+            return not words or not data.isascii() or any(map(data.lower().__contains__, words))
+
+        return sieve
 
     def _matcher(self) -> Callable[[bytes], Json | None]:
         since = b"" if self.since is None else iso(self.since).encode()

@@ -2,7 +2,7 @@
 
 from axiowl.evidence import reader
 from axiowl.evidence.logfile import LogFile
-from axiowl.model import LOCAL, Json
+from axiowl.model import LOCAL, Json, State
 from axiowl.outbox.message import Message
 
 ROTATED, UNWRITTEN = "rotated_away", "not_yet_written"
@@ -25,7 +25,8 @@ def trails(log: LogFile, messages: list[Message], written: int) -> list[list[Jso
 
 def recent_lines(log: LogFile, message_id: str) -> list[Json]:
     """For an id that the outbox does not have, such as a refused send's. Nothing says where its lines are."""
-    lines = map(reader.parse, reader.lines_back(log, f'"message_id":"{message_id}"'.encode(), _RECENT_BYTES))
+    needle = f'"message_id":"{message_id}"'.encode()
+    lines = map(reader.parse, reader.lines_back(log, lambda data: needle in data, budget=_RECENT_BYTES))
     return [line for line in lines if line and line.get("message_id") == message_id][::-1]
 
 
@@ -36,7 +37,8 @@ def merged(here: list[Json], there: list[Json], node: str, *, began_here: bool) 
     stage gets its `node`, and a `position` that sorts it among all of this node's lines.
     """
     ours, theirs = [line | {"node": LOCAL} for line in here], [line | {"node": node} for line in there]
-    origin, receiver = (ours, theirs) if began_here else (theirs, ours)
+    # A far origin's `replied` is the reply's arrival there, and that has its place among the reply's own stages.
+    origin, receiver = (ours, theirs) if began_here else ([e for e in theirs if e["event"] != State.REPLIED], ours)
     crossed = 1 + max((index for index, line in enumerate(origin) if line["event"] == "handoff_started"), default=0)
     stages: list[Json] = origin[:crossed]
     reported = 0

@@ -25,6 +25,8 @@ _RUN_PAGE = 100
 _BODIES_PAGE = 500
 _MOST_ROWS = 500
 _FAR_SECONDS = 10.0
+_FAR_CALLS = 32
+"""At once. A node serves only so many, and the rest would wait to be asked again."""
 _MISSING = {
     timeline.ROTATED: "have been rotated away or deleted; `retention.log_files` says how many files are kept",
     timeline.UNWRITTEN: "could not be written to the log yet; `axiowl status` says why",
@@ -60,12 +62,12 @@ async def trace_run(core: Core, party: Party, run_id: str, after: int) -> Json:
 
 
 async def log(core: Core, party: Party, name: str, after: int | None, agent: str | None) -> Json:
-    """The last seq in a log's files; with `after`, once it is past that. `names` is what the logs call `agent`."""
+    """The last seq in a log's files; with `after`, once that is another. `names` is what the logs call `agent`."""
     if name not in LOGS:
         raise AxiOwlError("bad_request", f"There is no log {name[:40]!r}.", f"The logs are {', '.join(LOGS)}.")
     if after is None:
         await core.appender.flush()
-    while after is not None and core.appender.written[name] <= after:
+    while core.appender.written[name] == after:
         await core.appender.grown()
     names = []
     if agent:
@@ -149,39 +151,34 @@ async def _trails(core: Core, messages: list[Message]) -> list[list[Json]]:
 async def _traced(core: Core, messages: list[Message]) -> list[Json]:
     async def add_stages(traced: Json, message: Message, here: list[Json]) -> None:
         node = message.origin or message.node
-        there, notes = ([], []) if node == LOCAL else await _far_lines(core, node, message.id)
+        there, notes = ([], []) if node == LOCAL else await _far_lines(core, node, message.id, far_calls)
         for whose, lines in (("", here), (f" on node {node}", there)):
             counts = Counter(line["event"] for line in lines)
             notes += [f"{counts[kind]} of its lines{whose} {why}." for kind, why in _MISSING.items() if counts[kind]]
         traced |= {"stages": timeline.merged(here, there, node, began_here=not message.origin), "notes": notes}
 
     results = [_summary(core, message) | {"next_step": _next_step(message)} for message in messages]
-    trails = await _trails(core, messages)
+    trails, far_calls = await _trails(core, messages), anyio.Semaphore(_FAR_CALLS)
     async with anyio.create_task_group() as group:
         for each in zip(results, messages, trails, strict=True):
             group.start_soon(add_stages, *each)
     return results
 
 
-async def _far_lines(core: Core, node: str, message_id: str) -> tuple[list[Json], list[str]]:
+async def _far_lines(core: Core, node: str, message_id: str, turn: anyio.Semaphore) -> tuple[list[Json], list[str]]:
     """Another node's lines, or a note on why there are none."""
     why = "It did not answer in time."
     with anyio.move_on_after(_FAR_SECONDS):
         try:
-            lines = await core.remote.call(node, "trace", {"message_id": message_id})
+            async with turn:
+                lines = await core.remote.call(node, "trace", {"message_id": message_id})
         except AxiOwlError as error:
             why = error.message
-            if error.code == "message_not_found":
-                return [], [f"Node {node} has no record of it."]
         else:
-            if isinstance(lines, list) and all(map(_is_stage, lines)):
+            if all(isinstance(each.get("event"), str) and isinstance(each.get("at", 0), str | None) for each in lines):
                 return lines, [] if lines else [f"Node {node} has no record of it."]
             why = "Its answer was not a trace."
     return [], [f"Node {node} could not be reached, so its stages are not shown. {why}"]
-
-
-def _is_stage(line: object) -> bool:
-    return isinstance(line, dict) and isinstance(line.get("event"), str) and isinstance(line.get("at", 0), str | None)
 
 
 def _from_lines(lines: list[Json]) -> Json:
@@ -213,19 +210,20 @@ def _next_step(message: Message) -> str | None:
         return f"Look in the session. If it is not there, `axiowl retry {message.id}` sends it again."
     if message.hold == Hold.PAUSE:
         return f"`axiowl resume` ends the pause, and `axiowl release {message.id}` lets this one through."
+    if message.phase == Phase.FAR:
+        return f"It is on node {message.node}, where `axiowl trace {message.id}` gives the next step."
     if message.hold == Hold.PROVIDER:
-        where = "in the session itself" if message.node == LOCAL else f"on node {message.node}"
-        return f"This hold can be lifted only {where}."
+        return "This hold is the provider's own, and can be lifted only in the session."
     if message.hold:
         return f"`axiowl release {message.id}` lets it through, and {cancel}"
     if message.phase == Phase.INBOX:
         return f"`axiowl inbox --as {shlex.quote(message.to_name)}` reads it."
     if message.phase == Phase.LENT:
         return "A reader has it. If that reader ends before writing it out, it is delivered again."
-    if message.phase != Phase.QUEUED:
-        return "It has left this broker and cannot be withdrawn. AxiOwl is watching for it to be seen."
     check = "`axiowl doctor` checks the provider"
     if message.node != LOCAL:
         check = f"`axiowl node verify --id {shlex.quote(message.node)}` checks the link"
+    if message.phase != Phase.QUEUED:
+        return f"It has left this broker, which is watching for it to arrive. {check}."
     until = f" until {iso(message.expires_at)}" if message.expires_at else ""
     return f"AxiOwl goes on trying{until}. {check}, and {cancel}"
