@@ -54,7 +54,8 @@ def lint():
     install("lint,test")
     run("ruff", "check")
     run("ruff", "format", "--check")
-    run("mypy")
+    for platform in ("linux", "win32", "darwin"):
+        run("mypy", "--platform", platform)
     run("lint-imports")
 
 

@@ -4,6 +4,7 @@ Order, retry, holds and evidence are decided outside it. Edges run on the broker
 work in a thread. Nothing that an edge returns or raises may quote a body, a key or a token: it goes into the logs.
 """
 
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -195,7 +196,7 @@ class Edge:
     def home(self) -> Path:
         """The user's home folder, as `setup` saw it."""
         env = self.host.environment()
-        return Path(env.get("USERPROFILE") or env.get("HOME") or Path.home())
+        return Path(env.get("USERPROFILE" if sys.platform == "win32" else "HOME") or Path.home())
 
     async def discover(self) -> list[Sighting]:
         """Every root session of this edge's providers, open or closed. Returns at once if the vendor is absent."""
