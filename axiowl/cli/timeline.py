@@ -82,7 +82,8 @@ def _in_order(messages: list[Json]) -> list[tuple[Json, Json]]:
 
 def _beginning(stages: list[tuple[Json, Json]]) -> str:
     """By this node's clock. A message keeps the time of its acceptance even when that line is gone."""
-    return str(stages[0][0]["sent_at"])
+    message, first = next(pair for pair in stages if pair[1]["node"] == LOCAL)
+    return str(first["at"] or message["sent_at"])
 
 
 def _offset(stage: Json, began: str) -> str:
