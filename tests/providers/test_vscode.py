@@ -97,16 +97,15 @@ def test_drafts_approvals_and_holds(vscode, home, model):
     home.reaches(home.send("tab", "after the stop"), "seen")
 
     # Mail waits while the window is closed. A chat that nobody has opened since is not woken to run unapproved.
-    tab.close()
     window.close()
-    late = home.send("tab", "after the restart")
+    late = home.send("side", "after the restart")
     waits(home, late, "no VS Code window")
     vscode.configure()
     window = vscode.window(home.project)
     assert "wake_unrestricted" in home.reaches(late, "held", timeout=SLOW)["reason"]
     home.run("release", late)
     home.reaches(late, "seen")
-    assert model.sees("after the restart").session == tab.id
+    assert model.sees("after the restart").session == side.id
 
 
 def test_copilots_background_command_and_removal(vscode, home, model):

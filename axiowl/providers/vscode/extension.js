@@ -191,13 +191,17 @@ const nativeMethods = {
   async send({ chat, text }) {
     await checkWindow();
     return inChat(chat, async (before) => {
+      const known = new Set(before.requests.map((request) => request.requestId));
+      const isOurs = (request) => request.message?.text === text && !known.has(request.requestId);
       await submit(text);
       const holder = await eventually(async () => {
         const now = await focusedChat();
-        return now.requests.some((request) => request.message?.text === text) && now;
+        return now.requests.some(isOurs) && now;
       });
       if (!holder) return { landed: "unknown" };
-      const isSame = before.first ? holder.first === before.first : holder.requests[0].message.text === text;
+      // Requests that the user has undone are dropped as the next is sent.
+      const wasBlank = before.requests.every((request) => request.shouldBeRemovedOnSend);
+      const isSame = holder.first === before.first || (wasBlank && isOurs(holder.requests[0]));
       return { landed: isSame ? "here" : "elsewhere" };
     });
   },
