@@ -115,6 +115,7 @@ def _second(epoch: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(epoch))
 
 
+@lru_cache(maxsize=8)  # all that one transaction writes has the same time
 def iso(epoch: float) -> str:
     """UTC ISO 8601 with milliseconds."""
     return f"{_second(int(epoch))}.{int(epoch % 1 * 1000):03d}Z"

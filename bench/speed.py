@@ -65,7 +65,8 @@ def chart(bars):
         parts.append(f'<rect x="{left}" y="{y}" width="{length:.0f}" height="19" fill="#3a6ea5"/>')
         parts.append(f'<text x="{left + max(length, scale) + 8:.0f}" y="{y + 14}">{value:.3g}x {peer}</text>')
     parts.append(f'<path d="M{left + scale} 28V{height - 12}" stroke="#222" stroke-dasharray="4 3"/>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13">'
+    font = 'font-family="sans-serif" font-size="13"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {font}>'
     return "\n".join([head, *parts, "</svg>\n"])
 
 

@@ -5,6 +5,7 @@ import itertools
 import statistics
 import threading
 import time
+from functools import partial
 
 import axiowl
 from bench.measure import Run, machine, print_table, seconds
@@ -105,11 +106,11 @@ def cases(home, owl, host):
         "setup --dry-run": lambda: cli("setup", "--dry-run", status=None),
         "doctor": lambda: cli("doctor", status=None),
         "Python send_many, 100": lambda: lambda: owl.send_many([{"to": "box", "body": "x"}] * 100),
-        "Python status": lambda: lambda m=sent(): owl.status(m),
-        "Python trace": lambda: lambda m=sent(): owl.call("trace", message_id=m),
-        "Python reply": lambda: lambda m=sent(): owl.reply(m, "x"),
+        "Python status": lambda: partial(owl.status, sent()),
+        "Python trace": lambda: partial(owl.call, "trace", message_id=sent()),
+        "Python reply": lambda: partial(owl.reply, sent(), "x"),
         "Python ask": lambda: lambda: owl.ask("box", "x", timeout=0),
-        "Python wait": lambda: lambda m=answered(): owl.wait(m),
+        "Python wait": lambda: partial(owl.wait, answered()),
         "Python agents": lambda: owl.agents,
         "Python create": lambda: made,
         "MCP ask": lambda: tool("ask", to=["box"], body="x", wait_seconds=0),

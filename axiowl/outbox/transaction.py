@@ -20,12 +20,14 @@ from axiowl.settings import Settings
 DELIVERY, EVENTS, CREATES = LOGS = ("delivery", "events", "create-lifecycle")
 PAUSED = "delivery is paused; `axiowl resume` releases it"
 IN_MAILBOX = "in the mailbox, until it is read"
+MAILBOX_HANDOFF = {"edge": "mailbox", "method": "inbox"}
 
 _MOVING = FIELDS[FIELDS.index("expires_at") :]
 _CHANGING = tuple(name for name in _MOVING if name != "seq")
 _UPDATE = f"UPDATE messages SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE seq = ? AND phase = ?"
 _row, _changing = attrgetter(*FIELDS), attrgetter(*_CHANGING)
 _AT_PROVIDER, _ACCEPTED = State.AT_PROVIDER.value, State.ACCEPTED.value
+_IN_MAILBOX = {"state": _AT_PROVIDER, "reason": IN_MAILBOX}
 _OFF_LANE = (Phase.DONE, Phase.DOUBT)
 
 
@@ -78,20 +80,24 @@ class Transaction:
         self._at = iso(self.now)
         self._unsaved: list[tuple[Message, Content]] = []
 
-    def record(self, log: str, event: str, fields: Json) -> int:
-        """Add a line of evidence, and return its seq."""
-        seq = self.tally.log_seq[log] + 1
-        line = {"seq": seq, "at": self._at, "event": event, **fields}
-        self.lines[log] += orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
-        self.tally.log_seq[log] = seq
-        return seq
+    def record(self, log: str, event: str, fields: Json) -> None:
+        """Add a line of evidence."""
+        self._append(log, {"seq": 0, "at": self._at, "event": event, **fields})
 
     def trace(self, message: Message, event: str, fields: Json) -> None:
         """Add a line to a message's own trail. The message must then be saved."""
-        about = {"message_id": message.id, "to": message.to_name, "from": message.sender_name, **fields}
+        line = {
+            "seq": 0,
+            "at": self._at,
+            "event": event,
+            "message_id": message.id,
+            "to": message.to_name,
+            "from": message.sender_name,
+            **fields,
+        }
         if message.run_id:
-            about["run_id"] = message.run_id
-        message.trail = f"{message.trail} {self.record(DELIVERY, event, about)}"
+            line["run_id"] = message.run_id
+        message.trail = f"{message.trail} {self._append(DELIVERY, line)}"
 
     def add(self, message: Message, content: Content, facts: Json) -> None:
         """Put a new message on its lane. It is in the table after `save_added`."""
@@ -123,8 +129,8 @@ class Transaction:
             self.trace(message, State.HELD, {"state": State.HELD, "reason": message.reason})
         elif for_mailbox:
             message.state, message.phase, message.reason = _AT_PROVIDER, Phase.INBOX, IN_MAILBOX
-            self.trace(message, "handoff_started", {"edge": "mailbox", "method": "inbox"})
-            self.trace(message, _AT_PROVIDER, {"state": _AT_PROVIDER, "reason": IN_MAILBOX})
+            self.trace(message, "handoff_started", MAILBOX_HANDOFF)
+            self.trace(message, _AT_PROVIDER, _IN_MAILBOX)
         self._unsaved.append((message, content))
         self.added.append(message)
 
@@ -178,6 +184,13 @@ class Transaction:
     def save_evidence(self) -> None:
         rows = [(log, self.tally.log_seq[log], lines) for log, lines in self.lines.items()]
         self._insert("evidence", "log, last_seq, lines", rows)
+
+    def _append(self, log: str, line: Json) -> int:
+        log_seq = self.tally.log_seq
+        line["seq"] = seq = log_seq[log] + 1
+        self.lines[log] += orjson.dumps(line, None, orjson.OPT_APPEND_NEWLINE)
+        log_seq[log] = seq
+        return seq
 
     def _notify(self, about: Message) -> None:
         """A notice has no sender's lane, so it causes no notice. It fits whatever the backlog."""

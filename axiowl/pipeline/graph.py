@@ -110,6 +110,7 @@ class Pipeline:
 
     async def _resolve(self, sends: list[Send]) -> None:
         await self._refresh()
+        self._resolver.begin_batch()
         settled, unsettled, detoured = [], [], self._detoured
         for send in sends:
             if id(send.caller) not in detoured and self._resolver.settle(send):

@@ -22,6 +22,13 @@ class Address(NamedTuple):
 class Resolver:
     def __init__(self, registry: Registry, discovery: Discovery, remote: Remote) -> None:
         self.registry, self._discovery, self._remote = registry, discovery, remote
+        self._senders: dict[str | None, Sender] = {}
+        self._targets: dict[str, Agent] = {}
+
+    def begin_batch(self) -> None:
+        """Within a batch, each address is looked up once."""
+        self._senders.clear()
+        self._targets.clear()
 
     def settle(self, send: Send) -> bool:
         """Resolve a send if no provider need be asked, and say whether that was so."""
@@ -30,14 +37,14 @@ class Resolver:
         if not send.sender:
             if send.sender_node or (send.sender_address is None and send.caller.env):
                 return False
-            named = send.sender_address is not None
-            if not (agent := self._certain(send.sender_address if send.sender_address is not None else MAILBOX)):
+            if not (sender := self._senders.get(send.sender_address) or self._certain_sender(send.sender_address)):
                 return False
-            send.sender = Sender.claimed(agent, "from" if named else "default")
+            send.sender = sender
         targets: list[Agent | AxiOwlError] = []
         for address in send.to:
-            if not (agent := self._certain(address)):
+            if not (agent := self._targets.get(address) or self._certain(address)):
                 return False
+            self._targets[address] = agent
             targets.append(agent)
         send.targets = targets
         return True
@@ -81,6 +88,11 @@ class Resolver:
             hint = f"`axiowl list agents --all` shows it. Its row is in {self.registry.path}."
             raise AxiOwlError("target_not_sendable", f"{label(agent)} cannot take messages: {why}.", hint)
         return agent
+
+    def _certain_sender(self, address: str | None) -> Sender | None:
+        if agent := self._certain(MAILBOX if address is None else address):
+            self._senders[address] = Sender.claimed(agent, "default" if address is None else "from")
+        return self._senders.get(address)
 
     def _certain(self, address: str) -> Agent | None:
         """A row that no provider's word could change: a mailbox, or a remote one named by id or by a person."""

@@ -1,5 +1,6 @@
 """A row's cells as typed values, and back. A value's kind comes from the field of the row's NamedTuple."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -10,6 +11,10 @@ from axiowl.text import one_line
 
 _CELL_CHARACTERS = 4096
 _CLEAN_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z")
+_TIME = re.compile(
+    r"(\w{1,4})[-/. ](\w{1,3})(?:[-/. ]|, )(\d{1,4})(?:(?:T|,? )(\d\d?)(:[\d:.Z+-]{2,30})(?: ([AP])M)?)?"
+)
+_MONTHS = {name: n for n, name in enumerate(re.findall("...", "JANFEBMARAPRMAYJUNJULAUGSEPOCTNOVDEC"), 1)}
 
 
 class BadCell(ValueError):
@@ -22,15 +27,22 @@ def readers(row_type: Any) -> list[tuple[str, Callable[[str], Any]]]:
 
 
 def clean_time(cell: str) -> str | None:
-    """UTC ISO 8601 for a time whose year comes first. None for others: 01/02/2027 could be either of two days."""
+    """UTC ISO 8601. None for what is no time, or could be either of two days, as 01/02/2027 could."""
     if not cell or _CLEAN_TIME.fullmatch(cell):
         return cell
-    spelled = re.sub(r"^(\d{4})[/.](\d\d?)[/.](\d\d?)", r"\1-\2-\3", cell.upper().removesuffix(" UTC"))
-    try:
-        moment = datetime.fromisoformat(re.sub(r"(?<![\d.])(\d)(?![\d.])", r"0\1", spelled))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    except (ValueError, OverflowError):
+    if not (found := _TIME.fullmatch(cell.upper().removesuffix(" UTC"))):
         return None
+    first, second, third, hour, rest, half = found.groups()
+    readings = {(first, second, third)} if len(first) == 4 else {(third, first, second), (third, second, first)}
+    if half:
+        hour = str(int(hour) % 12 + 12 * (half == "P"))
+    times = set()
+    for year, month, day in readings:
+        with contextlib.suppress(ValueError, OverflowError):
+            date = f"{year}-{_MONTHS.get(month, month):0>2}-{day:0>2}"
+            moment = datetime.fromisoformat(f"{date}T{hour or 0:0>2}{rest or ''}")
+            times.add(moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
+    return times.pop() if len(times) == 1 else None
 
 
 def write(row: Any, old: Any = None) -> Mapping[str, str]:
