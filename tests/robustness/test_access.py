@@ -49,7 +49,7 @@ def as_nobody(home, code, *words):
 
 @pytest.fixture
 def long_root(home):
-    home.root = home.path.joinpath(*["a long folder é " * 8] * 6, "state")
+    home.root = home.path.joinpath(*["a long folder é " * 8] * 3, "state")
     home.root.parent.mkdir(parents=True)
     home.env["AXIOWL_HOME"] = str(home.root)
     yield
@@ -95,6 +95,8 @@ def test_a_very_long_state_root_serves_every_interface(home, long_root):
         home.kill_broker()
         home.send("mailbox", "two")
         assert [mail.body for mail in owl.inbox()] == ["one", "two"]
+    too_long = home.run("--home", home.root.joinpath(*["x" * 200] * 2), "status", status=1)
+    assert "shorter path" in too_long.stderr
 
 
 def test_a_copy_of_a_state_root_is_a_store_of_its_own(home, owl):
