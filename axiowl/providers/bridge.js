@@ -28,6 +28,10 @@ function connectBridge({ net, fs, endpointFile, provider, info, methods }) {
     let endpoint, hello;
     try {
       endpoint = (await fs.promises.readFile(endpointFile, "utf8")).split("\n");
+      // A socket for a long state root lies under /tmp, where another user may remake its folder after a reboot.
+      const ownerOf = async (path) => (await fs.promises.stat(path)).uid;
+      const folder = endpoint[0] === "unix" && endpoint[1].replace(/[^/]*$/, "");
+      if (folder && (await ownerOf(folder)) !== (await ownerOf(endpointFile))) return retry();
       early = [];
       hello = { axiowl: 1, role: "bridge", provider, pid: process.pid, info: await info() };
       if (stopped) return;

@@ -88,7 +88,8 @@ class HeadlessTurns:
                 source.write(stdin)
                 source.seek(0)
             child = subprocess.Popen(
-                command,
+                line := children.spelled(command),
+                shell=isinstance(line, str),
                 stdin=source if isinstance(stdin, bytes) else stdin,
                 stdout=out,
                 stderr=err,
@@ -96,7 +97,7 @@ class HeadlessTurns:
                 # Some programs take their folder from PWD, which would still name the broker's.
                 env={**(self._host.environment() if env is None else env), "PWD": cwd},
                 start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+                creationflags=children.NO_WINDOW,
             )
             streams = opened.pop_all()
         process = self._running[session_id] = psutil.Process(child.pid)

@@ -91,7 +91,14 @@ def test_a_closed_session_keeps_its_mode_and_gains_no_permission(copilot, home, 
     until(planner.is_idle)
     trusting.rpc("permissions.setApproveAll", enabled=True)
     planner.close()
+
+    # Copilot exits with a message still queued, so the resume delivers it.
+    trusting.rpc("queue.setDrainPaused", paused=True)
+    left_behind = home.send(trusting.id, "left behind")
+    home.reaches(left_behind, "accepted_by_provider")
+    assert not model.turns_with("left behind")
     trusting.close()
+    home.reaches(left_behind, "seen")
 
     # A resumed terminal holds no lock until its first turn. Without our extension, it must still count as open.
     extension = copilot.folder / "extensions" / "axiowl" / "extension.mjs"
@@ -112,7 +119,7 @@ def test_a_closed_session_keeps_its_mode_and_gains_no_permission(copilot, home, 
     home.send(trusting.id, TOUCH)
     assert all("[[PLAN]]" in model.sees(words).text for words in ("while open", "while closed"))
     until(lambda: any("Permission denied" in str(turn.tool_results) for turn in model.turns), 90)
-    assert not (home.project / "approved").exists()
+    assert not (home.project / "approved").exists() and len(model.turns_with("left behind")) == 1
 
     # Without the user's own provider, a resume would take the conversation elsewhere. Here it cannot even sign in.
     for name in ("COPILOT_OFFLINE", "COPILOT_PROVIDER_BASE_URL"):

@@ -50,6 +50,7 @@ def test_identity_dialogs_crashes_and_depth(opencode, home, model):
 
     session.prompt("/new")
     session.begin("second")
+    home.run("broker", "stop")  # so the call reaches the next broker before its plugin has dialled
     assert checks.writes_as(home, session, "after new") == session.id != first
     assert session.id in result_of(model, session, call("bash", command="echo $OPENCODE_SESSION_ID", description="Id"))
     home.reaches(home.send("first", "PING:off-screen"), "replied")
@@ -110,8 +111,8 @@ def test_mode_is_kept_and_a_closed_session_is_resumed_with_care(opencode, home, 
     model.open("long")
 
     opencode.configure(permission="allow")
-    home.run("rename", "planner", "-bold one")
-    assert opencode.row(session.id)["title"] == "-bold one"
+    home.run("rename", "planner", "bold one")
+    assert opencode.row(session.id)["title"] == "bold one"
     held = home.send(session.id, "PING:held")
     assert "wake_unrestricted" in home.reaches(held, "held", timeout=120)["reason"]
 
@@ -119,6 +120,14 @@ def test_mode_is_kept_and_a_closed_session_is_resumed_with_care(opencode, home, 
     home.reaches(held, "replied")
     resumed.shows(held)
     assert checks.sender_of(home, "PONG:held") == session.id
+    until(resumed.is_idle)
+
+    # OpenCode dies with a message in its hands and unstored. That is proof enough to take it back.
+    with resumed.frozen():
+        lost = checks.handed_over(home, session.id, "never stored")
+        resumed.kill()
+    assert "wake_unrestricted" in home.reaches(lost, "held", timeout=120)["reason"]
+    assert not model.turns_with("never stored")
 
 
 def test_setup_keeps_other_plugins(home, model):

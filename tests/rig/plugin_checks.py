@@ -10,7 +10,7 @@ def row_of(home, session_id):
 
 def sender_of(home, body):
     """The session id that the host gave for the next mail to the operator, which must have this body."""
-    (mail,) = until(lambda: home.lines("inbox", "--wait", "5"), 90)
+    (mail,) = until(lambda: [each for each in home.lines("inbox", "--wait", "5") if each["from"] != "axiowl"], 90)
     assert (mail["body"], mail["identity"]) == (body, "provider")
     return next(
         row["provider_session_id"] for row in home.lines("list", "agents") if row["display_name"] == mail["from"]
@@ -23,6 +23,13 @@ def writes_as(home, session, body):
     sender = sender_of(home, body)
     until(session.is_idle)
     return sender
+
+
+def handed_over(home, to, body):
+    """Send a message, and return its id once the handoff has begun."""
+    sent = home.send(to, body)
+    until(lambda: any((line.get("message_id"), line["event"]) == (sent, "handoff_started") for line in home.evidence()))
+    return sent
 
 
 def mail_waits_behind_a_dialog(home, model, session, dialog):
@@ -42,8 +49,7 @@ def mail_waits_behind_a_dialog(home, model, session, dialog):
 def a_handoff_cut_short_is_confirmed(home, model, session):
     until(lambda: row_of(home, session.id)["reach"] == "wakes_now")
     with session.frozen():
-        cut = home.send(session.id, "across the crash")
-        until(lambda: any(line.get("message_id") == cut and line.get("method") for line in home.evidence()))
+        cut = handed_over(home, session.id, "across the crash")
         home.kill_broker()
         home.reaches(cut, "uncertain")
     home.reaches(cut, "seen")

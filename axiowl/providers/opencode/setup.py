@@ -18,10 +18,9 @@ def steps(home: Path, env: Mapping[str, str], wiring: Wiring) -> list[Step]:
     config = {"command": wiring.command("mcp"), "approved": APPROVED_TOOLS, "sessionVariable": SESSION_VARIABLE}
     plugin = bridge.script("axiowl.providers.opencode", "plugin.js", endpoint | config)
     screen = bridge.script("axiowl.providers.opencode", "screen.js", endpoint)
-    # The later file's list is the one in force. The screen plugin stays out of plugins/, which is for server plugins.
-    tui = folder / ("tui.jsonc" if (folder / "tui.jsonc").exists() else "tui.json")
+    # The screen plugin stays out of plugins/, which is for server plugins. A list in tui.jsonc adds to this one.
     return [
         OwnFile(folder / "plugins" / "axiowl.js", plugin, "the plugin that delivers mail and adds the MCP server"),
         OwnFile(folder / _SCREEN, screen, "the plugin that reports which session is on screen"),
-        JsonItem(tui, ("plugin",), f"./{_SCREEN}", "the entry that loads the screen plugin"),
+        JsonItem(folder / "tui.json", ("plugin",), f"./{_SCREEN}", "the entry that loads the screen plugin"),
     ]

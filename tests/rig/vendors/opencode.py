@@ -120,7 +120,7 @@ class OpenCode(Vendor):
     def resume(self, session, *flags):
         resumed = OpenCodeSession(self, f"--session={session.id}", *flags)
         resumed.id, resumed.title = session.id, session.title
-        resumed.shows("TITLE<")
+        resumed.shows("▣")  # it ends each answer
         return resumed
 
     def row(self, session_id):
