@@ -31,6 +31,7 @@ _SOCKET_PATH_BYTES = 100
 _HELLO_BYTES = 2**20
 _HELLO_SECONDS = 10
 _UNPROVED_CONNECTIONS = 256
+_WATCH_SECONDS = 0.5
 
 
 @contextlib.asynccontextmanager
@@ -50,13 +51,17 @@ async def listening(core: Core) -> AsyncIterator[None]:
         server = await loop.create_unix_server(peers.accept, core.endpoint, backlog=1024)
         os.chmod(core.endpoint, 0o600)
         address = ["unix", core.endpoint]
-    stamp = files.replace(core.root.endpoint, os.fsencode("\n".join(address)))
+    # The last line tells a copy of this state root that the endpoint is not its own.
+    lines = [*address, str(os.stat(core.root.join("run")).st_ino)]
+    stamp = files.replace(core.root.endpoint, os.fsencode("\n".join(lines)))
+    made = [core.root.endpoint, *([core.endpoint] if address[0] == "unix" else [])]
+    core.tasks.spawn(_stop_when_unreachable, core, made)
     try:
         yield
     finally:
         # Without this file, waiting pipes and bridges know that the broker was stopped and did not crash.
         if files.stamp(core.root.endpoint) == stamp:
-            for path in (core.root.endpoint, *address[1:] * (address[0] == "unix")):
+            for path in made:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
         server.close()
@@ -64,9 +69,17 @@ async def listening(core: Core) -> AsyncIterator[None]:
             connection.close()
 
 
+async def _stop_when_unreachable(core: Core, paths: list[str]) -> None:
+    """A broker whose endpoint was deleted, as by a cleaner of /tmp, would keep its lock from one that can be found."""
+    while all(map(os.path.exists, paths)):
+        await asyncio.sleep(_WATCH_SECONDS)
+    core.stopping.set()
+
+
 def _socket_path(root: StateRoot) -> str:
+    assert sys.platform != "win32"
     path = root.join("run", "broker.sock")
-    if len(os.fsencode(path)) > _SOCKET_PATH_BYTES:
+    if len(os.fsencode(path)) > _SOCKET_PATH_BYTES or "\n" in path:
         folder = f"/tmp/axiowl-{os.getuid()}"
         with contextlib.suppress(FileExistsError):
             os.mkdir(folder, 0o700)
@@ -142,7 +155,7 @@ class _Peer(Connection):
             text = f"The broker ({__version__}) speaks protocol {PROTOCOL}, and this program does not."
             raise AxiOwlError("version_mismatch", text, "Restart this program, or run `axiowl setup` again.")
         core.connections = len(self._peers.open) - len(self._peers.unproved)
-        if core.connections > (limit := core.config.settings.broker_max_connections):
+        if core.connections > (limit := core.config.settings.broker_max_connections) and hello.get("role") != "stop":
             hint = "Close some, or raise `broker.max_connections`."
             raise AxiOwlError("too_many_connections", f"The broker already has {limit:,} connections.", hint)
         self._timer.cancel()

@@ -8,6 +8,7 @@ import logging.handlers
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 
 import anyio
@@ -15,6 +16,7 @@ import filelock
 
 from axiowl import __version__
 from axiowl.broker import housekeeping
+from axiowl.broker.fault_log import FaultFormatter
 from axiowl.broker.listener import listening
 from axiowl.errors import AxiOwlError
 from axiowl.evidence.appender import mend_logs
@@ -28,6 +30,8 @@ from axiowl.pipeline.graph import own_fault
 from axiowl.service.core import Core
 
 _DRAIN_SECONDS = 5
+_EXIT_SECONDS = 12
+"""After this a stopping broker just exits, as safely as in a crash. A call stuck in a thread would keep its lock."""
 _SWITCH_SECONDS = 0.0005
 """How soon a thread gets the interpreter: a loop that never idles would starve the database thread for 5 ms a step."""
 
@@ -55,8 +59,11 @@ def run(on_ready: Callable[[], None]) -> None:
 
 def _prepare_process(root: StateRoot) -> None:
     handler = logging.handlers.RotatingFileHandler(root.broker_log, "a", 2**22, 1, "utf-8", errors="backslashreplace")
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, format="%(asctime)s %(name)s %(message)s")
+    handler.setFormatter(FaultFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.raiseExceptions = False
+    for folder in ("registry", "run"):
+        files.sweep(root.join(folder))
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.set_threshold(20_000, 20, 50)
     if sys.platform != "win32":
@@ -65,6 +72,12 @@ def _prepare_process(root: StateRoot) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(10_240, hard % 2**62 or 10_240)), hard))
+
+
+def _exit_after(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [1])
+    timer.daemon = True
+    timer.start()
 
 
 async def _serve(root: StateRoot, on_ready: Callable[[], None]) -> None:
@@ -86,6 +99,7 @@ async def _serve(root: StateRoot, on_ready: Callable[[], None]) -> None:
                 on_ready()
                 housekeeping.start(core)
                 await core.stopping.wait()
+                _exit_after(_EXIT_SECONDS)
                 with anyio.move_on_after(_DRAIN_SECONDS):
                     await core.dispatcher.drain()
             work.cancel_scope.cancel()

@@ -32,9 +32,14 @@ async def send_batch(shell: Shell, path: str, defaults: Json) -> int:
     def read() -> None:
         """A daemon thread, since a read of standard input cannot be cancelled."""
         with contextlib.suppress(RuntimeError, asyncio.CancelledError):
+            last = 0
             try:
                 for chunk in _chunks(file):
                     asyncio.run_coroutine_threadsafe(chunks.put(chunk), loop).result()
+                    last = chunk[-1][0]
+            except OSError as error:
+                cut = AxiOwlError("bad_file", f"{error.strerror}.", "Nothing from this line on was sent.")
+                asyncio.run_coroutine_threadsafe(chunks.put([(last + 1, cut)]), loop).result()
             finally:
                 asyncio.run_coroutine_threadsafe(chunks.put(None), loop).result()
 

@@ -37,6 +37,7 @@ class Appender:
         self._unsynced: set[str] = set()
         self._work, self._grown = asyncio.Event(), asyncio.Event()
         self._lock = asyncio.Lock()
+        self._thread = anyio.CapacityLimiter(1)  # hung providers may have taken all of the shared ones
         outbox.listeners.append(self._on_commit)
 
     async def run(self) -> None:
@@ -59,9 +60,9 @@ class Appender:
         async with self._lock:
             with anyio.CancelScope(shield=True):
                 try:
-                    if self.fault:
+                    if self.fault and not self._outbox.is_gone:
                         self._root.create()
-                        mended = await anyio.to_thread.run_sync(mend_logs, self._root)
+                        mended = await anyio.to_thread.run_sync(mend_logs, self._root, limiter=self._thread)
                         self.written = {log: max(seq, self.written[log]) for log, seq in mended.items()}
                     for log, goal in list(self._committed.items()):
                         while self.written[log] < goal:
@@ -100,7 +101,7 @@ class Appender:
     async def _sync(self) -> None:
         synced = {log: self.written[log] for log in self._unsynced}
         for log, last in synced.items():
-            await anyio.to_thread.run_sync(self._sync_and_rotate, self.files[log], last)
+            await anyio.to_thread.run_sync(self._sync_and_rotate, self.files[log], last, limiter=self._thread)
         await self._outbox.write(lambda txn: ledgers.forget_evidence(txn, synced), sync=False)
         self._unsynced.clear()
 

@@ -22,7 +22,8 @@ class Config:
     def refresh(self) -> bool:
         """Returns whether the file changed."""
         stamp = files.stamp(self._path)
-        if stamp == self._stamp:
+        was_denied = self.problem and isinstance(self.problem.__cause__, OSError)
+        if (stamp == self._stamp and not (was_denied and files.can_read(self._path))) or files.is_half_saved(stamp):
             return False
         self._stamp = stamp
         try:
@@ -37,18 +38,30 @@ def read(path: str) -> Settings:
 
 
 def write(path: str, key: str, typed: str) -> None:
+    value = parse_setting(key, typed)
+    while True:  # again, if someone saved meanwhile
+        stamp, text = files.stamp(path), _text(path)
+        _toml(path, text)
+        _parse(path, text := _edited(text, key, typed.strip() if isinstance(value, float) else value))
+        if files.replace(path, text.encode(), unless_changed_from=stamp):
+            return
+
+
+def _edited(text: str, key: str, value: object) -> str:
     import tomlkit  # only this command pays for it
 
-    value = parse_setting(key, typed)
-    text = _text(path)
-    _toml(path, text)
-    document = tomlkit.parse(text)
-    *tables, name = key.split(".")
-    table: Any = document.setdefault(tables[0], {}) if tables else document
-    table[name] = typed.strip() if isinstance(value, float) else value
-    text = tomlkit.dumps(document)
-    _parse(path, text)
-    files.replace(path, text.encode())
+    def as_spelled(table: Any, name: str) -> str:
+        return next((str(each) for each in table if each.lower() == name), name)
+
+    table: Any
+    document = table = tomlkit.parse(text)
+    name = key
+    if "." in key and as_spelled(document, key) not in document:
+        heading, name = key.split(".")
+        if not isinstance(table := document.setdefault(as_spelled(document, heading), {}), dict):
+            return text  # which is then refused, with its line
+    table[as_spelled(table, name)] = value
+    return tomlkit.dumps(document)
 
 
 def _text(path: str) -> str:
@@ -69,10 +82,12 @@ def _toml(path: str, text: str) -> dict[str, Any]:
 
 
 def _parse(path: str, text: str) -> Settings:
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in flatten(_toml(path, text)):
         try:
             parsed = parse_setting(key, value)
+            if KEYS[key].name in values:
+                raise AxiOwlError("bad_file", f"{key} is set twice, in different case.", "Delete one.")
         except AxiOwlError as error:
             name = re.escape(key.rpartition(".")[2])
             found = re.search(rf"""(?im)^[ \t]*([\w"']+\.)?["']?{name}["']?[ \t]*=""", text)

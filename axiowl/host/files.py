@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import errno
+import math
 import os
 import stat
 import sys
@@ -14,6 +15,9 @@ from axiowl.errors import AxiOwlError
 
 Stamp = tuple[int, int, int] | None
 
+_TEMPORARY = ".axiowl-"
+_SAVE_SECONDS = 2.0
+
 
 def stamp(path: str | Path) -> Stamp:
     """A value that changes whenever the file does; None while it is missing."""
@@ -22,6 +26,27 @@ def stamp(path: str | Path) -> Stamp:
     except OSError:
         return None
     return info.st_ino, info.st_mtime_ns, info.st_size
+
+
+def age(known: Stamp) -> float:
+    """Seconds since that file was written. Infinite if it is missing or dated ahead."""
+    seconds = (time.time_ns() - known[1]) / 1e9 if known else math.inf
+    return seconds if seconds > -1 else math.inf
+
+
+def is_half_saved(known: Stamp) -> bool:
+    """Many programs save by emptying a file and then writing it."""
+    return bool(known and not known[2] and age(known) < _SAVE_SECONDS)
+
+
+def can_read(path: str) -> bool:
+    """A file's stamp does not change when its mode or owner is put right, or when a program lets go of it."""
+    try:
+        with open(path, "rb") as file:
+            file.read(1)
+    except OSError:
+        return False
+    return True
 
 
 def encoding_of(start: bytes) -> str:
@@ -47,7 +72,7 @@ def replace(path: str | Path, data: bytes, *, unless_changed_from: Stamp = None)
     """
     target = os.path.realpath(path)
     folder = os.path.dirname(target)
-    descriptor, temporary = tempfile.mkstemp(dir=folder, prefix=".axiowl-")
+    descriptor, temporary = tempfile.mkstemp(dir=folder, prefix=_TEMPORARY)
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
@@ -68,6 +93,13 @@ def replace(path: str | Path, data: bytes, *, unless_changed_from: Stamp = None)
         finally:
             os.close(descriptor)
     return written
+
+
+def sweep(folder: str) -> None:
+    """Delete what `replace` left when it was killed. Only for a folder in which no one else is replacing a file."""
+    for leftover in Path(folder).glob(f"{_TEMPORARY}*"):
+        with contextlib.suppress(OSError):
+            leftover.unlink()
 
 
 def rename(source: str, target: str) -> None:

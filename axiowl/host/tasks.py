@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
+import anyio
 from anyio.abc import TaskGroup
 
 T = TypeVar("T")
@@ -39,6 +40,9 @@ class Tasks:
                     result.set_result(await work())
                 except Exception as error:
                     result.set_exception(error)
+                except asyncio.CancelledError:
+                    await anyio.lowlevel.checkpoint_if_cancelled()
+                    result.set_exception(RuntimeError("it awaited something that was cancelled"))
         finally:
             self._running.discard(key)
 
@@ -46,5 +50,7 @@ class Tasks:
 async def _guarded(work: Callable[..., Awaitable[object]], arguments: tuple[object, ...]) -> None:
     try:
         await work(*arguments)
-    except Exception:
+    except (Exception, asyncio.CancelledError):
+        # Awaiting a future that someone cancelled raises that too, and the task group would take it as an order to end.
+        await anyio.lowlevel.checkpoint_if_cancelled()
         log.exception("a background task failed")

@@ -12,11 +12,14 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.host.config import Config
 from axiowl.model import Json
+from axiowl.outbox import clock
 from axiowl.outbox.database import Database
 from axiowl.outbox.transaction import Tally, Transaction
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+IDS_AT_ONCE = 1000
 
 
 class _Job(NamedTuple):
@@ -43,7 +46,8 @@ class Outbox:
         self._jobs: list[_Job] = []
         self._work = asyncio.Event()
         self._syncing = True
-        self._tally_is_stale = False
+        self._tally_is_stale = self._closed = False
+        self._clock_offset = clock.offset()
 
     async def read(
         self, query: Callable[Concatenate[sqlite3.Connection, P], T], /, *arguments: P.args, **_: P.kwargs
@@ -54,8 +58,11 @@ class Outbox:
     def write(self, work: Callable[[Transaction], T], *, sync: bool = True) -> "asyncio.Future[T]":
         """Without `sync`, the change survives a killed broker but perhaps not a power cut."""
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._jobs.append(_Job(work, sync, result))
-        self._work.set()
+        if self._closed:
+            result.set_exception(_stopping())
+        else:
+            self._jobs.append(_Job(work, sync, result))
+            self._work.set()
         return result
 
     async def insist(self, work: Callable[[Transaction], T], *, sync: bool = True) -> T:
@@ -67,6 +74,11 @@ class Outbox:
                 if not error.code.startswith("storage_"):
                     raise
             await anyio.sleep(1)
+
+    async def insist_on_each(self, work: Callable[[Transaction, list[str]], None], ids: list[str]) -> None:
+        """As `insist`, a bounded number of messages to a transaction."""
+        for start in range(0, len(ids), IDS_AT_ONCE):
+            await self.insist(lambda txn: work(txn, ids[start : start + IDS_AT_ONCE]))  # noqa: B023
 
     def record(self, log: str, event: str, fields: Json) -> None:
         """Evidence that no one waits for."""
@@ -84,11 +96,19 @@ class Outbox:
             return False
 
     async def run(self) -> None:
-        while True:
-            await self._work.wait()
-            self._work.clear()
-            jobs, self._jobs = self._jobs, []
-            await self._commit(jobs)
+        jobs: list[_Job] = []
+        try:
+            while True:
+                await self._work.wait()
+                self._work.clear()
+                jobs, self._jobs = self._jobs, []
+                await self._commit(jobs)
+                jobs = []  # their results may be large
+        finally:  # a caller that is shielded from cancellation would otherwise keep the broker from exiting
+            self._closed = True
+            for job in jobs + self._jobs:
+                if not job.result.done():
+                    job.result.set_exception(_stopping())
 
     async def _commit(self, jobs: list[_Job]) -> None:
         try:
@@ -118,6 +138,8 @@ class Outbox:
         txn, results = Transaction(db, self.tally, self._config.settings), []
         db.execute("BEGIN")
         try:
+            if abs(step := (offset := clock.offset()) - self._clock_offset) > clock.SMALLEST_STEP:
+                clock.follow(txn, step)
             for job in jobs:
                 try:
                     results.append(job.work(txn))
@@ -125,6 +147,7 @@ class Outbox:
                     results.append(error)
             txn.save_evidence()
             db.execute("COMMIT")
+            self._clock_offset = offset
         except BaseException:
             self._tally_is_stale = True
             if db.in_transaction:
@@ -135,6 +158,10 @@ class Outbox:
             hint = "Try again: a new broker will start."
             raise AxiOwlError("storage_failed", f"{self._database.path} was deleted under the broker.", hint)
         return txn, results
+
+
+def _stopping() -> AxiOwlError:
+    return AxiOwlError("broker_unreachable", "The broker is stopping.", "Try again: a new broker will start.")
 
 
 @contextlib.asynccontextmanager

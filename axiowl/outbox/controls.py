@@ -59,7 +59,7 @@ def resume(txn: Transaction) -> tuple[int, bool]:
     """The pause ends with the last of its mail, so that new mail cannot overtake. Returns (released, more)."""
     held = list(select(txn.db, "hold != '' AND hold = ? AND phase = 'queued' ORDER BY seq LIMIT ?", Hold.PAUSE, CHUNK))
     for message in held:
-        _lift(txn, message, "resumed")
+        lift(txn, message, "resumed")
     if len(held) < CHUNK and txn.tally.paused:
         _set_paused(txn, False)
     return len(held), len(held) == CHUNK
@@ -85,10 +85,10 @@ def _release(txn: Transaction, message: Message) -> None:
         message.depth, message.hops = 0, ""
         brake.reset(txn, message.lane)
         brake.reset(txn, message.sender_lane)
-    _lift(txn, message, "released")
+    lift(txn, message, "released")
 
 
-def _lift(txn: Transaction, message: Message, event: str) -> None:
+def lift(txn: Transaction, message: Message, event: str) -> None:
     txn.move(message, State.ACCEPTED, Phase.QUEUED, f"{event} by the operator", event=event)
     if message.is_for_mailbox:
         txn.trace(message, "handoff_started", {"edge": "mailbox", "method": "inbox"})

@@ -1,5 +1,7 @@
 """Opening the outbox: its durability settings, its migrations, and what SQLite's errors mean for a user."""
 
+import contextlib
+import os
 import sqlite3
 from collections.abc import Callable
 from pathlib import Path
@@ -8,9 +10,11 @@ from typing import Any, TypeVar
 import aiosqlite
 
 from axiowl.errors import AxiOwlError
+from axiowl.host import files
 
 T = TypeVar("T")
 
+_PATH_BYTES = 504
 _PRAGMAS = (
     # One connection only. That also rules out the WAL-reset corruption of SQLite before 3.51.3, which needs two.
     "locking_mode = EXCLUSIVE",
@@ -56,13 +60,21 @@ def translate(path: str, error: sqlite3.Error) -> AxiOwlError:
 def damaged(path: str, how: str) -> AxiOwlError:
     return AxiOwlError(
         "storage_damaged",
-        f"{path} is damaged: {how}. It has been left as it is.",
-        "Restore it from a backup or with `sqlite3 .recover`; or move it and its -wal file away to start empty.",
+        f"{path} is damaged: {how}. It has not been replaced.",
+        "Run `axiowl broker stop`. Then restore it from a backup or with `sqlite3 .recover`; or move it and its -wal "
+        "file away to start empty.",
     )
 
 
 def _open(path: str) -> sqlite3.Connection:
+    if os.name == "posix" and len(os.fsencode(os.path.realpath(path))) > _PATH_BYTES:
+        text = f"SQLite takes paths of up to {_PATH_BYTES} bytes, and this is longer: {path}."
+        raise AxiOwlError("storage_failed", text, "Use a state root with a shorter path.")
     try:
+        if not os.path.lexists(path):
+            _create(path)
+        elif not os.path.getsize(path):  # which SQLite would take for a new database
+            raise damaged(path, "it is empty")
         db = sqlite3.connect(path, isolation_level=None, cached_statements=256, timeout=2)
         try:
             for pragma in _PRAGMAS:
@@ -74,6 +86,14 @@ def _open(path: str) -> sqlite3.Connection:
     except sqlite3.Error as error:
         raise translate(path, error) from error
     return db
+
+
+def _create(path: str) -> None:
+    """Whole or not at all, so that an empty file can only be damage."""
+    Path(f"{path}-wal").unlink(missing_ok=True)  # a deleted database's, which would be replayed into this one
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.execute("PRAGMA user_version = 0")
+        files.replace(path, db.serialize())
 
 
 def _migrate(db: sqlite3.Connection, path: str) -> None:

@@ -7,9 +7,9 @@ import orjson
 
 from axiowl.model import State
 from axiowl.outbox import brake
-from axiowl.outbox.message import Content, Hold, Message, Phase, content, find, on_lane
+from axiowl.outbox.message import Content, Hold, Message, Phase, content, find, on_lane, select
 from axiowl.outbox.transaction import Transaction
-from axiowl.outbox.upkeep import expire_if_due
+from axiowl.outbox.upkeep import CHUNK, expire_if_due
 
 
 def head(db: sqlite3.Connection, lane: str, awaited: Container[str]) -> Message | None:
@@ -21,9 +21,17 @@ def head(db: sqlite3.Connection, lane: str, awaited: Container[str]) -> Message 
     return None
 
 
+def doubts(db: sqlite3.Connection, lane: str, after: int, since: float) -> list[Message]:
+    """The next uncertain messages that an edge can look for: those that an attempt has marked."""
+    where = "lane = ? AND phase = ? AND phase != '' AND seq > ? AND updated_at >= ? AND mark != '' ORDER BY seq LIMIT ?"
+    return list(select(db, where, lane, Phase.DOUBT, after, since, CHUNK))
+
+
 def unchanged(db: sqlite3.Connection, message: Message) -> Message | None:
     """A fresh copy, unless a cancel, a reader, a release or a reply has moved it since it was read."""
     now = find(db, message.id)
+    if now and now.phase == Phase.DOUBT and now.trail != message.trail:
+        return None  # it was retried and is in doubt again: what was learnt of one attempt says nothing of the next
     return now if now and (now.phase, now.hold) == (message.phase, message.hold) else None
 
 

@@ -1,17 +1,19 @@
 """Reading mail. It is lent to one reader, seen once that reader has written it out, and else returned."""
 
+import itertools
 import sqlite3
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from axiowl.model import LOCAL, Json, State, may_move
-from axiowl.outbox import brake
+from axiowl.outbox import brake, controls, upkeep
 from axiowl.outbox.message import Hold, Message, Phase, content, find_all, mail_of, on_lane, require
 from axiowl.outbox.transaction import Transaction
 
 PAGE_MESSAGES = 500
 PAGE_BYTES = 2 * 2**20
 _READABLE = (Phase.INBOX, Phase.QUEUED)
+_RETURNS_TO: dict[str, str] = {State.AT_PROVIDER: Phase.INBOX, State.UNCERTAIN: Phase.DOUBT}
 
 
 class Page(NamedTuple):
@@ -31,16 +33,17 @@ class Shelf(NamedTuple):
 
 
 def read(txn: Transaction, shelf: Shelf, lend: bool) -> Page:
-    messages, more = _readable(txn, shelf)
-    for message in messages if lend else ():
-        _lend(txn, message)
-    return Page([mail_of(message, content(txn.db, message)) for message in messages], more)
+    while True:
+        messages, more = _readable(txn, shelf)
+        mail = [each for message in messages if (each := _mail(txn, message, lend))]
+        if mail or not more:
+            return Page(mail, more)
 
 
 def mark_seen(txn: Transaction, ids: Iterable[str]) -> None:
     """Also takes mail that a broker's restart returned before its reader could say that it was written."""
     for message in find_all(txn.db, ids).values():
-        returned = message.redelivered and message.phase in _READABLE
+        returned = message.redelivered and _can_be_lent(message)
         if (message.phase == Phase.LENT or returned) and may_move(message.state, State.SEEN):
             txn.move(message, State.SEEN, Phase.DONE, "read from the inbox", stir=bool(returned))
 
@@ -50,9 +53,22 @@ def give_back(txn: Transaction, ids: Iterable[str]) -> None:
         _give_back(txn, message)
 
 
-def give_back_lanes(txn: Transaction, lanes: Iterable[str]) -> None:
-    for message in [lent for lane in lanes for lent in on_lane(txn.db, lane, Phase.LENT)]:
-        _give_back(txn, message)
+def lent_on(db: sqlite3.Connection, lanes: Iterable[str]) -> list[str]:
+    query = "SELECT id FROM messages WHERE lane = ? AND phase = ? AND phase != '' ORDER BY seq"
+    return [message_id for lane in lanes for (message_id,) in db.execute(query, (lane, Phase.LENT))]
+
+
+def take_up_loans(txn: Transaction, ids: Iterable[str]) -> None:
+    """What the last broker had lent. A session may well have read its mail, so that is not pushed to it as well.
+
+    It has no mark, since no provider can be asked about it. The session's next read gives it, as redelivered.
+    """
+    for message in find_all(txn.db, ids).values():
+        if message.is_for_mailbox:
+            _give_back(txn, message)
+        elif message.phase == Phase.LENT:
+            message.redelivered, message.mark = 1, ""
+            txn.move(message, State.UNCERTAIN, Phase.DOUBT, "the broker stopped while the session was reading it")
 
 
 class Gathered(NamedTuple):
@@ -79,11 +95,13 @@ def gather(txn: Transaction, ids: list[str], asker: str | None, budget: int) -> 
             continue  # a brake holds a session's mail however that session would take it
         if fits := not replies or reply.size <= budget:
             budget -= reply.size
-            replies[question.id] = mail_of(reply, content(txn.db, reply))
+            if not (mail := _mail(txn, reply, lend=False)):
+                continue
+            replies[question.id] = mail
         else:
             left.add(question.id)
         # A client fetches what did not fit straight away, so that is kept for it too. A model may not.
-        if reply.phase in _READABLE and reply.node == LOCAL and (fits or not asker):
+        if _can_be_lent(reply) and reply.node == LOCAL and (fits or not asker):
             lent.append(reply.id)
             _lend(txn, reply)
     return Gathered(questions, replies, left, lent, _other_mail(txn.db, own))
@@ -107,7 +125,10 @@ def _readable(txn: Transaction, shelf: Shelf) -> tuple[list[Message], bool]:
     """A session's mail stops at a brake, as it would if it were pushed."""
     chosen: list[Message] = []
     size = 0
-    for message in on_lane(txn.db, shelf.lane, Phase.INBOX if shelf.is_mailbox else Phase.QUEUED, shelf.after):
+    waiting = on_lane(txn.db, shelf.lane, Phase.INBOX if shelf.is_mailbox else Phase.QUEUED, shelf.after)
+    if txn.tally.uncertain and not shelf.is_mailbox:
+        waiting = itertools.chain(filter(_can_be_lent, on_lane(txn.db, shelf.lane, Phase.DOUBT, shelf.after)), waiting)
+    for message in waiting:
         paused = txn.tally.paused and Hold.PAUSE not in message.released
         if not shelf.is_mailbox and (paused or message.hold in (Hold.BRAKE, Hold.PAUSE)):
             break
@@ -120,6 +141,21 @@ def _readable(txn: Transaction, shelf: Shelf) -> tuple[list[Message], bool]:
     return chosen, False
 
 
+def _can_be_lent(message: Message) -> bool:
+    return message.phase in _READABLE or (message.phase == Phase.DOUBT and not message.mark)
+
+
+def _mail(txn: Transaction, message: Message, lend: bool) -> Json | None:
+    """None for a damaged message. It fails, so that it blocks no other."""
+    if not upkeep.is_intact(message, stored := content(txn.db, message)):
+        if _can_be_lent(message):
+            txn.move(message, State.FAILED, Phase.DONE, upkeep.DAMAGED)
+        return None
+    if lend:
+        _lend(txn, message)
+    return mail_of(message, stored)
+
+
 def _lend(txn: Transaction, message: Message) -> None:
     brake.handed(txn, message)
     txn.save(message, Phase.LENT, stir=not message.is_for_mailbox)
@@ -129,4 +165,6 @@ def _give_back(txn: Transaction, message: Message) -> None:
     if message.phase == Phase.LENT:
         message.redelivered = 1
         txn.trace(message, "returned_unread", {"reason": "its reader went away before writing it out"})
-        txn.save(message, Phase.INBOX if message.state == State.AT_PROVIDER else Phase.QUEUED)
+        txn.save(message, _RETURNS_TO.get(message.state, Phase.QUEUED))
+        if message.hold == Hold.PAUSE and not txn.tally.paused:  # the pause ended while it was lent
+            controls.lift(txn, message, "resumed")

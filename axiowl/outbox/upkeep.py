@@ -3,12 +3,15 @@
 import itertools
 import sqlite3
 from collections.abc import Iterable
+from hashlib import sha256
 
 from axiowl.model import State
-from axiowl.outbox.message import Message, Phase, on_lane, select
+from axiowl.outbox import clock
+from axiowl.outbox.message import Content, Message, Phase, on_lane, select
 from axiowl.outbox.transaction import Transaction
 
 CHUNK = 250
+DAMAGED = "its stored text is damaged, so it was not handed over"
 _DUE = "expires_at > 0 AND (phase = 'queued' OR phase = 'inbox') AND expires_at <= ?"
 
 
@@ -31,6 +34,11 @@ def expire_if_due(txn: Transaction, message: Message) -> bool:
     return due
 
 
+def is_intact(message: Message, stored: Content) -> bool:
+    """SQLite keeps no checksum, so a damaged body would otherwise be handed over as if it had been sent so."""
+    return sha256(stored.body).hexdigest() == message.digest
+
+
 def fail_lane(txn: Transaction, lane: str, reason: str) -> bool:
     """Fail what waits for an agent that is gone. Returns whether more may remain."""
     waiting = take(itertools.chain(on_lane(txn.db, lane, Phase.QUEUED), on_lane(txn.db, lane, Phase.INBOX)))
@@ -41,15 +49,19 @@ def fail_lane(txn: Transaction, lane: str, reason: str) -> bool:
 
 def prune(txn: Transaction, after: int) -> int | None:
     """Delete finished messages past their retention. Returns where to go on from, or None at the end."""
-    cutoff = txn.now - txn.settings.retention_messages
+    cutoff = txn.now - txn.settings.retention_messages - clock.unspent(txn)
     query = "SELECT seq, created_at FROM messages WHERE seq > ? ORDER BY seq LIMIT ?"
     rows = txn.db.execute(query, (after, CHUNK * 4)).fetchall()
-    if not any(created_at < cutoff for _, created_at in rows):
+    if all(cutoff <= created_at <= txn.now for _, created_at in rows):
         txn.db.execute("DELETE FROM creates WHERE at < ?", (cutoff,))
         txn.db.execute("DELETE FROM depths WHERE at < ?", (txn.now - txn.settings.brake_memory,))
         return None
-    old = "seq > ? AND seq <= ? AND phase = '' AND updated_at < ?"
+    # Until its origin has heard how a relayed message ended, that node may send it again.
+    old = "seq > ? AND seq <= ? AND phase = '' AND updated_at < ? AND NOT report_due"
     values = (after, rows[-1][0], cutoff)
     txn.db.execute(f"DELETE FROM contents WHERE seq IN (SELECT seq FROM messages WHERE {old})", values)
     txn.db.execute(f"DELETE FROM messages WHERE {old}", values)
+    # What finished while the clock was ahead is kept from now, and not until that day comes.
+    ahead = "seq > ?1 AND seq <= ?2 AND phase = '' AND updated_at > ?3"
+    txn.db.execute(f"UPDATE messages SET updated_at = ?3 WHERE {ahead}", (after, rows[-1][0], txn.now))
     return int(rows[-1][0])

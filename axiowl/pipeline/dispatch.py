@@ -1,7 +1,8 @@
 """Stage 4: commit the sends, then run one lane for each session that has mail. A slow lane blocks only itself."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 import anyio
@@ -11,8 +12,9 @@ from axiowl.host.tasks import Tasks
 from axiowl.model import LOCAL, MAILBOX, Reach
 from axiowl.outbox import brake, intake, reading
 from axiowl.outbox.commit import Outbox
-from axiowl.outbox.message import Message, Phase, on_lane
+from axiowl.outbox.message import Message, Phase
 from axiowl.outbox.transaction import Transaction
+from axiowl.pipeline.doubts import Doubts
 from axiowl.pipeline.handoff import Handoffs
 from axiowl.pipeline.lane import Lane
 from axiowl.pipeline.send import Send
@@ -40,10 +42,8 @@ class Dispatcher:
         self._outbox, self._registry, self._discovery, self._remote = outbox, registry, discovery, remote
         self._tasks = tasks
         self._lanes: dict[str, Lane] = {}
-        limiters: dict[str, anyio.Semaphore] = defaultdict(
-            lambda: anyio.Semaphore(edges.config.settings.delivery_per_provider, fast_acquire=True)
-        )
-        self._handoffs = Handoffs(outbox, registry, edges, discovery, limiters)
+        self._handoffs = Handoffs(outbox, registry, edges, discovery)
+        self._doubts = Doubts(outbox, self._handoffs, tasks)
         self._mailboxes = registry.lane(MAILBOX, "")
         outbox.listeners.append(self._on_commit)
 
@@ -63,22 +63,23 @@ class Dispatcher:
     def waits_for(self, message: Message) -> str:
         """What queued mail on this message's lane is waiting for now."""
         if message.node != LOCAL:
-            return self._remote.waits_for(message.node)
+            return self._remote.waits_for(message.node, message.lane)
         if (lane := self._lanes.get(message.lane)) and lane.blocked_by:
             return lane.blocked_by
         seen = self._discovery.live.get(message.lane)
         return (seen and seen.waits_for) or _WAITS_FOR[seen.reach if seen else Reach.UNREACHABLE]
 
     async def recover(self) -> None:
-        """Take up what the last broker left: lent mail goes back, and lanes and doubts start again."""
+        """Take up what the last broker left: its loans end, and lanes and doubts start again."""
         left = self._outbox.tally.phases_at_start
         if lent := [lane for lane, phase in left if phase == Phase.LENT]:
-            self._tasks.spawn(self._outbox.insist, lambda txn: reading.give_back_lanes(txn, lent))
+            ids = await self._outbox.read(reading.lent_on, lent)
+            self._tasks.spawn(self._outbox.insist_on_each, reading.take_up_loans, ids)
         for key, phase in left:
             if phase != Phase.DOUBT:
                 self._start(key)
             elif self._is_ours(key):
-                self._tasks.spawn(self._recover_doubts, key)
+                self._doubts.look_on(key, however_old=True)
 
     async def drain(self) -> None:
         """Begin no more handoffs, and wait for those under way, which would otherwise be left uncertain."""
@@ -107,9 +108,13 @@ class Dispatcher:
         key = self._registry.lane(provider, session_id)
         await self._outbox.insist(lambda txn: brake.reset(txn, key), sync=False)
 
-    async def _recover_doubts(self, key: str) -> None:
-        for message in await self._outbox.read(lambda db: list(on_lane(db, key, Phase.DOUBT))):
-            self._tasks.spawn(self._handoffs.look_for, message)
+    @contextlib.contextmanager
+    def resuming(self) -> Iterator[None]:
+        self._handoffs.resuming += 1
+        try:
+            yield
+        finally:
+            self._handoffs.resuming -= 1
 
     def _on_commit(self, txn: Transaction) -> None:
         for message in txn.added:
@@ -119,7 +124,7 @@ class Dispatcher:
             self.nudge(key)
         for message in txn.moved:
             if message.phase == Phase.DOUBT and message.node == LOCAL:
-                self._tasks.spawn(self._handoffs.look_for, message)
+                self._doubts.look_on(message.lane)
 
     def _is_ours(self, key: str) -> bool:
         """Mailboxes need no lane, and other nodes' lanes are the relay's."""

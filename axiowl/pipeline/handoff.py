@@ -4,14 +4,15 @@ An instruction run twice is worse than one reported as doubtful: the attempt is 
 the text, and from then on only proof that it was dropped puts it back in the queue.
 """
 
-import time
-from collections.abc import Awaitable, Callable, Mapping
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 
 import anyio
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import Json, State
-from axiowl.outbox import lanes
+from axiowl.outbox import lanes, upkeep
 from axiowl.outbox.commit import Outbox
 from axiowl.outbox.message import Hold, Message, Phase
 from axiowl.outbox.transaction import Transaction
@@ -31,8 +32,8 @@ _MOVES = {
     Verdict.REFUSED: (State.FAILED, Phase.DONE, ""),
     Verdict.POSSIBLY_SENT: (State.UNCERTAIN, Phase.DOUBT, ""),
 }
-_DOUBT_SECONDS = 86_400
-"""For how long an uncertain message is looked for."""
+_SLOW_SECONDS = 2.0
+"""A call that starts no session gives up its place after this long, so that hung ones cannot take them all."""
 
 
 class _Withdrawn(Exception):
@@ -40,17 +41,12 @@ class _Withdrawn(Exception):
 
 
 class Handoffs:
-    def __init__(
-        self,
-        outbox: Outbox,
-        registry: Registry,
-        edges: Edges,
-        discovery: Discovery,
-        limiters: Mapping[str, anyio.Semaphore],
-    ) -> None:
+    def __init__(self, outbox: Outbox, registry: Registry, edges: Edges, discovery: Discovery) -> None:
         self._outbox, self._registry, self._edges, self._discovery = outbox, registry, edges, discovery
-        self._limiters = limiters
+        self._places: dict[Hashable, anyio.Semaphore] = {}
         self.draining = False
+        self.resuming = 0
+        """How many `resume` calls are under way. Until they end, the pause is still in force but holds no more."""
         self.under_way: set[str] = set()
 
     @property
@@ -90,14 +86,18 @@ class Handoffs:
         if not agent or not agent.enabled:
             outcome = Outcome(Verdict.NOT_SENT, "its agent is disabled or missing from the registry")
         else:
-            async with self._limiters[message.provider]:
+            seen = self._discovery.live.get(message.lane)
+            async with self._place(message.provider, "open" if seen and seen.is_open else "resume"):
                 if not (found := await self._parcel(message, message.method, "", begin)):
                     return None
                 parcel = found
                 try:
                     with anyio.fail_after(self.settings.delivery_prepare_timeout) as scope:
                         outcome = await self._edges.of(parcel.provider).deliver(parcel)
-                except Exception as error:
+                except (Exception, asyncio.CancelledError) as error:
+                    await (
+                        anyio.lowlevel.checkpoint_if_cancelled()
+                    )  # else it was the edge's own future that was cancelled
                     if withdrawn:
                         return None
                     final = isinstance(error, AxiOwlError) and error.code == "unsupported"
@@ -114,30 +114,19 @@ class Handoffs:
         async def never(method: str, mark: str) -> None:
             raise AssertionError("confirm must not send")
 
-        async with self._limiters[f"{message.provider} confirm"]:
+        async with self._place(message.provider, "confirm"):
             if not (parcel := await self._parcel(message, *lanes.attempt_of(message), never)):
                 return None
             try:
                 with anyio.fail_after(self.settings.delivery_prepare_timeout):
                     return await self._edges.of(parcel.provider).confirm(parcel)
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                await anyio.lowlevel.checkpoint_if_cancelled()
                 return Outcome(Verdict.POSSIBLY_SENT, describe(error))
-
-    async def look_for(self, message: Message) -> None:
-        """Ask about an uncertain message, less and less often, until something is known."""
-        delay = 0.25
-        while time.time() - message.updated_at < _DOUBT_SECONDS:
-            await anyio.sleep(delay)
-            if not (outcome := await self.confirm(message)):
-                return
-            if outcome.verdict != Verdict.POSSIBLY_SENT:
-                await self.settle(message, outcome, confirming=True)
-                return
-            delay = min(delay * 1.5, 120)
 
     async def hold(self, message: Message, kind: str, reason: str) -> None:
         def work(txn: Transaction) -> None:
-            if txn.tally.paused and (now := lanes.unchanged(txn.db, message)):
+            if txn.tally.paused and not self.resuming and (now := lanes.unchanged(txn.db, message)):
                 txn.move(now, State.HELD, Phase.QUEUED, reason, hold=kind, stir=False)
 
         await self._outbox.insist(work)
@@ -165,10 +154,25 @@ class Handoffs:
 
         await self._outbox.insist(work)
 
+    @contextlib.asynccontextmanager
+    async def _place(self, provider: str, purpose: str) -> AsyncIterator[None]:
+        """One of `delivery.per_provider` places. Resumes have their own, since a headless turn may take an hour."""
+        if (key := (provider, purpose, count := self.settings.delivery_per_provider)) not in self._places:
+            self._places[key] = anyio.Semaphore(count, fast_acquire=True)
+        await self._places[key].acquire()
+        with contextlib.ExitStack() as held:
+            held.callback(self._places[key].release)
+            if purpose != "resume":
+                held.callback(asyncio.get_running_loop().call_later(_SLOW_SECONDS, held.close).cancel)
+            yield
+
     async def _parcel(
         self, message: Message, method: str, mark: str, begin: Callable[[str, str], Awaitable[None]]
     ) -> Parcel | None:
         if not (content := await self._outbox.read(lanes.content_if_unchanged, message)):
+            return None
+        if message.phase == Phase.QUEUED and not upkeep.is_intact(message, content):
+            await self.settle(message, Outcome(Verdict.REFUSED, upkeep.DAMAGED), confirming=False)
             return None
         agent = self._registry.rows.get(message.lane)
         provider, folder = (agent.provider, agent.folder) if agent else (message.provider, "")

@@ -74,7 +74,7 @@ class Lane:
             return math.inf
         elif self._outbox.tally.paused and Hold.PAUSE not in head.released:
             await self._handoffs.hold(head, Hold.PAUSE, PAUSED)
-            return 0
+            return self._backoff() if self._handoffs.resuming else 0
         elif head.hold and not self._reconsider and not await self._handoffs.is_open(head):
             return self._backoff()
         else:

@@ -27,7 +27,7 @@ def enrolled(old: Agent | None, seen: Sighting, node: str, source: str) -> Agent
     row = old
     if title and title != old.display_name and old.display_name == old.provider_title:
         row = row._replace(display_name=title, provider_title=title)
-    if problem != old.last_error:
+    if problem != old.last_error and (old.sendable or old.last_error):  # else it was a person who said `false`
         row = row._replace(sendable=not problem, last_error=problem)
     if seen.provider != old.provider or (folder and folder != old.folder):
         row = row._replace(provider=seen.provider, folder=folder or old.folder)

@@ -1,6 +1,7 @@
 """Tab-separated files as people and spreadsheets save them. Lines that we do not change are written back as read."""
 
 import csv
+import itertools
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +10,17 @@ from axiowl.errors import AxiOwlError
 from axiowl.host import files
 
 _TITLE_ROWS = 50
-# A spreadsheet runs a cell that starts so as a formula, unless an apostrophe comes first.
-_FORMULA = re.compile(r"'*[=+\-@]")
+_NEEDS_QUOTES = re.compile('["\t\n]').search
+# A spreadsheet runs a cell that starts so as a formula, unless an apostrophe comes first. We would take a title
+# such as "# Plan" for a comment.
+_FORMULA = re.compile(r"'*([=+\-@]|# )")
+# A spreadsheet quotes a cell that holds a line break. One that also holds a tab is taken for a stray quote.
+_CELL = r'(?:"(?:[^"\t]++|"")*+"(?![^\t\n])|[^\t\n]*+)'
+_ROW = re.compile(rf"({_CELL}(?:\t{_CELL})*+)\n")
 
 
 def split_cells(line: str) -> list[str]:
-    """No cell holds a line break, so the csv module gets one line at a time: a stray quote cannot swallow rows."""
+    """The csv module gets one row at a time, so that a stray quote cannot swallow the rows after it."""
     if '"' in line:
         try:
             return next(csv.reader([line], delimiter="\t", strict=True))
@@ -33,7 +39,7 @@ def _guard(text: str) -> str:
 
 
 def _join(cells: Sequence[str]) -> str:
-    return "\t".join('"' + cell.replace('"', '""') + '"' if '"' in cell or "\t" in cell else cell for cell in cells)
+    return "\t".join('"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES(cell) else cell for cell in cells)
 
 
 def _column(heading: str) -> str:
@@ -82,15 +88,17 @@ class Sheet:
 def parse(data: bytes, name: str, required: Sequence[str]) -> Sheet:
     text = files.decode(data, name)
     newline = "\r\n" if "\r\n" in text else "\n"
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+    lines = _ROW.findall(text + "\n") if '"' in text else text.split("\n")
+    numbers = list(itertools.accumulate((line.count("\n") + 1 for line in lines), initial=1))
     encoding = files.encoding_of(data) if data[:1] in (b"\xef", b"\xfe", b"\xff") else "utf-8"
     for index, line in enumerate(lines[:_TITLE_ROWS]):
         sheet = Sheet(split_cells(line), lines[:index], encoding=encoding, newline=newline)
         if set(required) <= set(sheet.columns):
             if twice := [column for column in sheet.columns if column and sheet.columns.count(column) > 1]:
-                problem = f"{name}, line {index + 1}: two columns are named {twice[0]}."
+                problem = f"{name}, line {numbers[index]}: two columns are named {twice[0]}."
                 raise AxiOwlError("bad_file", problem, "Rename or delete one.")
-            sheet.lines = dict(enumerate(lines[index + 1 :], index + 2))
+            sheet.lines = dict(zip(numbers[index + 1 :], lines[index + 1 :], strict=False))
             return sheet
     raise _no_header(lines[:_TITLE_ROWS], name, required)
 

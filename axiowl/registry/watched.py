@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 _PROBLEMS_KEPT = 20
 _APPLIED_AT_ONCE = 500
+_QUIET_SECONDS = 0.2
+"""How long a person's save must be over before we replace the file: the rest of it would go to the old one."""
+_LONGEST_WAIT_SECONDS = 3.0
 
 
 class Patch(Generic[Row]):
@@ -56,6 +59,8 @@ class WatchedFile(Generic[Row]):
         self._stamp: files.Stamp | bool = False
         self._readers = cells.readers(self.row_type)
         self._lock = asyncio.Lock()
+        self._thread = anyio.CapacityLimiter(1)  # hung providers may have taken all of the shared ones
+        self._own_stamp: files.Stamp = None
         self._writing = False
         self._edits: list[tuple[Callable[[Patch[Row]], Any], asyncio.Future[Any]]] = []
 
@@ -75,7 +80,10 @@ class WatchedFile(Generic[Row]):
 
     @property
     def is_stale(self) -> bool:
-        return not self._writing and files.stamp(self.path) != self._stamp
+        if self._writing:
+            return False
+        was_denied = self.unreadable and isinstance(self.unreadable.__cause__, OSError)
+        return files.stamp(self.path) != self._stamp or bool(was_denied and files.can_read(self.path))
 
     @property
     def is_missing(self) -> bool:
@@ -111,10 +119,11 @@ class WatchedFile(Generic[Row]):
         return result.result()
 
     async def _reload(self) -> None:
-        if (stamp := files.stamp(self.path)) == self._stamp:
+        if not self.is_stale:
             return
+        stamp = files.stamp(self.path)
         try:
-            install = await anyio.to_thread.run_sync(self._read)
+            install = await anyio.to_thread.run_sync(self._read, limiter=self._thread)
         except AxiOwlError as error:
             self.unreadable = error
         else:
@@ -129,7 +138,7 @@ class WatchedFile(Generic[Row]):
         except FileNotFoundError:
             data = b""
         except OSError as error:
-            raise AxiOwlError("bad_file", f"{self.path}: {error.strerror}.", "Make it readable.") from None
+            raise AxiOwlError("bad_file", f"{self.path}: {error.strerror}.", "Make it readable.") from error
         if not data.strip():  # gone, or caught between an editor's truncate and its write
             return lambda: setattr(self, "_sheet", None)
         sheet = tsv.parse(data, self.path, self.required)
@@ -179,18 +188,25 @@ class WatchedFile(Generic[Row]):
     async def _write(self, changes: list[Callable[[Patch[Row]], Any]]) -> list[Any]:
         written = None
         while not written:
+            await self._let_a_save_end()
             await self._reload()
             self._writing = True
             try:
-                written = await anyio.to_thread.run_sync(self._try_write, changes)
-                if written and written[1].changes:
-                    _, patch, self._sheet, self._stamp = written
-                    await self._apply(patch)
-                elif written and written[2]:
-                    self._sheet, self._stamp = written[2:]
+                written = await anyio.to_thread.run_sync(self._try_write, changes, limiter=self._thread)
+                if written and written[2]:
+                    self._sheet, self._own_stamp = written[2:]
+                    self._stamp = self._own_stamp
+                    await self._apply(written[1])
             finally:
                 self._writing = False
         return written[0]
+
+    async def _let_a_save_end(self) -> None:
+        with anyio.move_on_after(_LONGEST_WAIT_SECONDS):
+            while (stamp := files.stamp(self.path)) != self._own_stamp:
+                if files.age(stamp) > _QUIET_SECONDS and not files.is_half_saved(stamp):
+                    return
+                await anyio.sleep(_QUIET_SECONDS / 4)
 
     def _try_write(
         self, changes: list[Callable[[Patch[Row]], Any]]
@@ -205,7 +221,8 @@ class WatchedFile(Generic[Row]):
             return outcomes, patch, None, None
         if self.unreadable:
             raise self.unreadable
-        known = self.rows if self._sheet else {}
+        # A built-in row may have no line yet, and then needs all of its cells.
+        known = {key: self.rows.get(key) for key in patch.changes if self._sheet and key in self._sheet.lines}
         wanted = patch.changes if self._sheet else self.rows | patch.changes
         values: dict[Hashable, Mapping[str, str] | None]
         values = {key: cells.write(row, known.get(key)) if row else None for key, row in wanted.items()}

@@ -9,8 +9,9 @@ from typing import TypeVar
 import anyio
 
 from axiowl.errors import AxiOwlError
-from axiowl.model import DEAD, Agent, Json, State
+from axiowl.model import DEAD, LOCAL, Agent, Json, State
 from axiowl.outbox import controls, reading
+from axiowl.outbox.commit import IDS_AT_ONCE
 from axiowl.outbox.message import Message, Phase, not_found, require, status_of
 from axiowl.outbox.reading import PAGE_BYTES, PAGE_MESSAGES, Gathered, Page, Shelf
 from axiowl.outbox.transaction import Transaction
@@ -21,6 +22,7 @@ from axiowl.service.core import Core, Party
 T = TypeVar("T")
 _ANSWERED = {State.REPLIED, *DEAD}
 _READABLE = (Phase.INBOX, Phase.QUEUED)
+_WAIT_FOLLOWS_SECONDS = 5.0
 
 
 async def inbox(
@@ -46,10 +48,11 @@ async def read_mail(
     with core.watches.watch([lane], lambda mail: mail.phase in _READABLE) as arrived:
         while True:
             arrived.clear()
-            if lane not in core.outbox.tally.lanes:
+            if lane not in core.outbox.tally.lanes and (shelf.is_mailbox or not core.outbox.tally.uncertain):
                 page = Page([], False)
             elif peek:
-                page = await core.outbox.write(lambda txn: reading.read(txn, shelf, lend=False), sync=False)
+                async with party.turn():
+                    page = await core.outbox.write(lambda txn: reading.read(txn, shelf, lend=False), sync=False)
             else:
                 page = await _borrow_page(core, party, shelf)
             if page.mail or not await _happens(arrived, deadline):
@@ -128,9 +131,15 @@ async def arrival(core: Core, party: Party, ids: list[str], timeout: float | Non
                 return now
 
 
-def written(core: Core, party: Party, ids: list[str]) -> "asyncio.Future[None]":
+async def written(core: Core, party: Party, ids: list[str]) -> None:
+    """What the disk will not take now is recorded when it does, or that mail would stay lent to no one."""
     party.lent.difference_update(ids)
-    return core.outbox.write(lambda txn: reading.mark_seen(txn, ids))
+    for start in range(0, len(ids), IDS_AT_ONCE):
+        try:
+            await core.outbox.write(lambda txn: reading.mark_seen(txn, ids[start : start + IDS_AT_ONCE]))  # noqa: B023
+        except AxiOwlError:
+            core.tasks.spawn(core.outbox.insist_on_each, reading.mark_seen, ids[start:])
+            raise
 
 
 async def purge(core: Core, party: Party, mailbox: str) -> Json:
@@ -153,24 +162,28 @@ def unexpect(core: Core, party: Party, ids: set[str]) -> None:
     party.asked -= ids
 
 
+def lapse_later(core: Core, party: Party, ids: set[str]) -> None:
+    """An ask may be given up between its send and its wait, by a client that stays connected."""
+    asyncio.get_running_loop().call_later(_WAIT_FOLLOWS_SECONDS, _let_go, core, party, ids)
+
+
 def leave(core: Core, party: Party) -> None:
     """The party has gone, or has abandoned a call."""
-    if party.asked:
-        _stop_awaiting(core, party.asked, list(core.outbox.tally.lanes))
-        party.asked.clear()
+    _let_go(core, party, party.asked)
     give_back(core, party, set(party.lent))
 
 
 def give_back(core: Core, party: Party, ids: set[str]) -> None:
     if ids := ids & party.lent:
         party.lent -= ids
-        core.tasks.spawn(core.outbox.insist, lambda txn: reading.give_back(txn, ids))
+        core.tasks.spawn(core.outbox.insist_on_each, reading.give_back, sorted(ids))
 
 
 def describe(core: Core, message: Message) -> Json:
     """Queued mail is given its lane's present reason, which is not written to every row."""
     status = status_of(message)
-    if message.phase == Phase.QUEUED and message.state == State.ACCEPTED:
+    on_its_way = message.node != LOCAL and message.phase == Phase.ATTEMPT
+    if (message.phase == Phase.QUEUED or on_its_way) and message.state == State.ACCEPTED:
         status["reason"] = core.dispatcher.waits_for(message)
     return status
 
@@ -211,7 +224,13 @@ def _awaiting(core: Core, party: Party, ids: list[str]) -> Iterator[set[str]]:
     try:
         yield lanes
     finally:
-        _stop_awaiting(core, unique, lanes)
+        _stop_awaiting(core, unique, lanes or list(core.outbox.tally.lanes))  # none, if it ended before it knew them
+
+
+def _let_go(core: Core, party: Party, ids: set[str]) -> None:
+    if ids := ids & party.asked:
+        party.asked -= ids
+        _stop_awaiting(core, ids, list(core.outbox.tally.lanes))
 
 
 def _stop_awaiting(core: Core, ids: set[str], lanes: Iterable[str]) -> None:
@@ -243,12 +262,13 @@ async def _borrow(
             party.lent.update(ids(done.result()))
             give_back(core, party, set(ids(done.result())))
 
-    loan = core.outbox.write(lend, sync=sync)
-    try:
-        result = await asyncio.shield(loan)
-    except asyncio.CancelledError:
-        loan.add_done_callback(undo)
-        raise
+    async with party.turn():
+        loan = core.outbox.write(lend, sync=sync)
+        try:
+            result = await asyncio.shield(loan)
+        except asyncio.CancelledError:
+            loan.add_done_callback(undo)
+            raise
     party.lent.update(ids(result))
     return result
 

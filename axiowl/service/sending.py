@@ -20,6 +20,7 @@ async def send(core: Core, party: Party, fields: Json) -> list[Json]:
         receipts = await core.pipeline.send(fields, party.caller, party.sender)
         kept = {receipt["message_id"] for receipt in receipts}
         reading.expect(core, party, kept)
+        reading.lapse_later(core, party, kept)
         return receipts
     finally:
         reading.unexpect(core, party, ids - kept)
@@ -69,9 +70,10 @@ async def pause(core: Core, party: Party) -> Json:
 
 async def resume(core: Core, party: Party) -> Json:
     released, more = 0, True
-    while more:
-        count, more = await core.outbox.write(controls.resume)
-        released += count
+    with core.dispatcher.resuming():
+        while more:
+            count, more = await core.outbox.write(controls.resume)
+            released += count
     return {"paused": False, "released": released}
 
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import cast
 
 from axiowl.errors import AxiOwlError
 from axiowl.wire.frames import LineSplitter, encode
 
 _WRITE_BUFFER_BYTES = 2**20
+_LARGE_ANSWERS_AT_ONCE = 4
+_CLOSING_SECONDS = 10
 
 
 class Connection(asyncio.Protocol):
@@ -28,6 +30,7 @@ class Connection(asyncio.Protocol):
         self._writable.set()
         self._held = False
         self._gathered = bytearray()
+        self._turns = asyncio.Semaphore(_LARGE_ANSWERS_AT_ONCE)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -74,6 +77,15 @@ class Connection(asyncio.Protocol):
     async def writable(self) -> None:
         await self._writable.wait()
 
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Hold this while making an answer that may be large, so that none is made faster than the other end reads."""
+        async with self._turns:
+            self.write()
+            while not self._writable.is_set():
+                await self._writable.wait()
+            yield
+
     def refuse(self, error: AxiOwlError) -> None:
         """Say why the whole connection ends, and end it."""
         with contextlib.suppress(AxiOwlError):
@@ -83,6 +95,12 @@ class Connection(asyncio.Protocol):
     def close(self) -> None:
         self.write()
         self._transport.close()
+        if not self.closed and self._transport.get_write_buffer_size():  # which a peer that never reads would keep open
+            asyncio.get_running_loop().call_later(_CLOSING_SECONDS, self._abort)
+
+    def _abort(self) -> None:
+        if not self.closed:
+            self._transport.abort()
 
     def _steer(self) -> None:
         if not self.must_read and (self._held or not self._writable.is_set()):

@@ -1,10 +1,14 @@
 """Frames are JSON objects, one to a line, of bounded length."""
 
+import re
+
 import orjson
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import Json
-from axiowl.wire import MAX_FRAME_BYTES
+from axiowl.wire import MAX_FRAME_BYTES, MAX_FRAME_VALUES
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class LineSplitter:
@@ -49,6 +53,8 @@ def not_unicode() -> AxiOwlError:
 
 
 def decode(line: bytes) -> Json:
+    if len(line) > MAX_FRAME_VALUES and _has_too_many_values(line):
+        raise AxiOwlError("frame_too_large", f"A frame holds over {MAX_FRAME_VALUES:,} values.", "Send less at once.")
     try:
         frame = orjson.loads(line)
     except orjson.JSONDecodeError as error:
@@ -56,6 +62,15 @@ def decode(line: bytes) -> Json:
     if not isinstance(frame, dict):
         raise AxiOwlError("bad_request", "Not a JSON object.", "Write one JSON object on each line.")
     return frame
+
+
+def _has_too_many_values(line: bytes) -> bool:
+    """Told without parsing: `{},` takes three bytes on the wire and seventy in memory."""
+
+    def too_many(text: bytes) -> bool:
+        return sum(map(text.count, b",[{")) > MAX_FRAME_VALUES
+
+    return too_many(line) and too_many(_STRING.sub(b"", line, count=MAX_FRAME_VALUES // 4))
 
 
 def error_from(fields: Json) -> AxiOwlError:
