@@ -33,20 +33,25 @@ ENV = {
     "LANG": "C.UTF-8",
     "WINEPREFIX": str(DRIVE.parent),
     "WINEDEBUG": "-all",
-    "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=",
+    "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
     "WINEPATH": r"C:\python;C:\python\Library\bin",
 }
 
 
-def wine(*command, stdin=b"", cwd=DRIVE, show=False):
-    """Its output. Windows Python cannot use a Unix terminal or file as a standard stream, so all three are pipes."""
+def wine(*command, stdin=b"", until=b"", cwd=DRIVE, show=False):
+    """Its output. Its input ends once that holds `until`.
+
+    Windows Python cannot use a Unix terminal or file as a standard stream, so all three are pipes.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     output = b""
     with subprocess.Popen(["wine", *command], env=ENV, cwd=cwd, **pipes) as process:
         process.stdin.write(stdin)
-        process.stdin.close()
+        process.stdin.flush()
         # Wine hands its own stderr down to a detached broker, so the end of output may never come.
         while (is_running := process.poll() is None) or select.select([process.stdout], [], [], 0)[0]:
+            if until in output:
+                process.stdin.close()
             if select.select([process.stdout], [], [], 0.1)[0]:
                 if not (chunk := process.stdout.read1()) and not is_running:
                     break
@@ -97,7 +102,7 @@ def first_calls():
     ]
     requests = "".join(json.dumps({"jsonrpc": "2.0", **frame}) + "\n" for frame in frames).encode()
     wine(*axiowl, "send", "--to", "mailbox", "--body", "%PATH% & é", show=True)
-    wine(*axiowl, "mcp", "--as", "wine", stdin=requests)
+    wine(*axiowl, "mcp", "--as", "wine", stdin=requests, until=b'"id":2')
     bodies = [json.loads(line)["body"] for line in wine(*axiowl, "inbox", "--wait", "60", "--json").splitlines()]
     wine(*axiowl, "broker", "stop")
     print("The inbox held", bodies, flush=True)

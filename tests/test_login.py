@@ -16,7 +16,6 @@ from axiowl.host import login
 from axiowl.host.paths import StateRoot
 from axiowl.providers.steps import Wiring
 from tests.rig import programs
-from tests.rig.home import until
 from tests.rig.scripted import Scripted
 
 ODD = "a b é & <c> $HOME ${HOME} 'd'" + (' "e" \\ %h ;' if os.name == "posix" else "")
@@ -97,8 +96,10 @@ def test_the_windows_task(home):
     program, arguments = task.findtext(".//{*}Command"), task.findtext(".//{*}Arguments")
     assert task.findtext(".//{*}LogonTrigger/{*}UserId") and program.endswith('pythonw.exe"') == (os.name == "nt")
     line = f"{program} {arguments}"
-    # As Task Scheduler starts it: with no standard streams.
-    subprocess.run(line if os.name == "nt" else shlex.split(line), check=True, timeout=120)
-    until(Path(root.endpoint).exists)
+    if os.name == "nt":  # as Task Scheduler starts it, with no console
+        subprocess.run(line, check=True, timeout=120, creationflags=subprocess.DETACHED_PROCESS)
+    else:
+        subprocess.run(shlex.split(line), check=True, timeout=120)
+    assert Path(root.endpoint).exists()
     with pytest.raises(AxiOwlError, match="bad_request"):
         login.WindowsTask(root, ["python.exe", "--home", "C:\\%TEMP%"]).text()

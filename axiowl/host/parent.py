@@ -42,10 +42,8 @@ else:
         while True:
             try:
                 handles.append(_winapi.OpenProcess(_WAIT_AND_QUERY, False, parent))
-            except PermissionError:  # another user's, such as a service
+            except OSError:  # another user's, such as a service; or one that only started us and left
                 break
-            except OSError:
-                return
             program, parent = _program_and_parent(handles[-1])
             name = program if program in launchers else os.path.basename(program)
             if name not in launchers:

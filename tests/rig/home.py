@@ -20,7 +20,7 @@ SCRIPTS = sysconfig.get_path("scripts")
 AXIOWL = (
     [shutil.which("axiowl", path=SCRIPTS)] if shutil.which("axiowl", path=SCRIPTS) else [sys.executable, "-m", "axiowl"]
 )
-_SYSTEM_VARIABLES = ("SYSTEMROOT", "COMSPEC", "PATHEXT", "WINEPREFIX", "PYTHONPATH") if os.name == "nt" else ()
+_SYSTEM_VARIABLES = ("SYSTEMROOT", "COMSPEC", "PATHEXT", "WINEPREFIX", "WINEUSERNAME", "PYTHONPATH") * (os.name == "nt")
 _WINDOWS_FOLDERS = {
     "USERPROFILE": "",
     "APPDATA": "AppData/Roaming",
