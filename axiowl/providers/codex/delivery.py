@@ -4,20 +4,24 @@ Codex's queue takes anything: for a busy, paused, closed or exiting thread alike
 run at once, and is taken out again if it turns out that it cannot. Codex does not deduplicate.
 """
 
+import asyncio
 import contextlib
 import os
-from typing import NamedTuple
+import time
+from typing import NamedTuple, TypeVar
 
 from anyio import to_thread
 
 from axiowl.providers.base import EdgeHost, Outcome, Parcel, Verdict
 from axiowl.providers.codex import threads, waking
+from axiowl.providers.codex.departures import LEFT
 from axiowl.providers.codex.presence import Place, Presence
 from axiowl.providers.codex.servers import NoServer, Server, Servers
 from axiowl.providers.codex.threads import Status, Thread, Turn
 from axiowl.providers.rpc import NoAnswer, RpcError
 from axiowl.providers.transcripts import text_at
 
+T = TypeVar("T")
 QUEUE, STEER = "queue", "steer"
 PAUSED_ELSEWHERE = "the thread is open in another app, and takes no mail between an interrupt and its user's next turn"
 SUBAGENT = "this thread is a subagent; write to its root thread"
@@ -106,16 +110,25 @@ class Courier:
             return Outcome(Verdict.POSSIBLY_SENT, explain(error))
 
     async def _look(self, server: Server, thread_id: str) -> _Target | None:
-        if not (thread := await threads.read(server.rpc, thread_id)):
-            return None
-        place, turns = await self._presence.place(server, thread), await threads.last_turns(server.rpc, thread_id, 2)
-        return _Target(
-            server, thread, place, turns, await threads.queue(server.rpc, thread_id) if thread.is_root else {}
+        """The three questions share one round trip. The last two may fail for a missing thread or a subagent."""
+        thread, turns, queue = await asyncio.gather(
+            threads.read(server.rpc, thread_id),
+            threads.last_turns(server.rpc, thread_id, 2),
+            threads.queue(server.rpc, thread_id),
+            return_exceptions=True,
         )
+        if not (found := _answer(thread)):
+            return None
+        place = await self._presence.place(server, found)
+        return _Target(server, found, place, _answer(turns), _answer(queue) if found.is_root else {})
 
     async def _deliver(self, parcel: Parcel, target: _Target) -> Outcome:
         if not target.thread.is_root:
             return Outcome(Verdict.REFUSED, SUBAGENT)
+        if target.thread.id in self._presence.left and not parcel.released:
+            is_free = await to_thread.run_sync(waking.was_unrestricted, target.thread.rollout)
+            also = ", and it would run with no sandbox and no approvals" if is_free else ""  # a release lifts both
+            return Outcome(Verdict.HELD, f"{LEFT}{also}. Open it with `codex resume`, or run `axiowl release`")
         if waiting := _waits_for(parcel, target):
             return waiting
         if target.place in (Place.WINDOW, Place.ELSEWHERE):
@@ -132,6 +145,7 @@ class Courier:
         must_sign_in = server.is_private and not parcel.released
         if must_sign_in and (problem := await waking.sign_in_problem(server.rpc, thread, self._host.environment())):
             return Outcome(Verdict.HELD, problem)
+        was_left = thread.id in self._presence.left
         try:
             # With no overrides, which would last: the thread keeps its own model, sandbox and approvals.
             resumed = await server.rpc.call("thread/resume", {"threadId": thread.id, "excludeTurns": True})
@@ -140,6 +154,8 @@ class Courier:
                 raise
             self._presence.unseen_owners.add(thread.id)
             return Outcome(Verdict.NOT_SENT, "the thread has just been opened in another app")
+        if was_left:  # the lock that this resume took must not pass for its user's return
+            self._presence.left.note_left(thread.id, time.time())
         try:
             if not may_run_free and waking.is_unrestricted(resumed):
                 return Outcome(Verdict.HELD, waking.UNRESTRICTED)
@@ -171,6 +187,12 @@ class Courier:
             return _accepted(target)
         # For a moment after it leaves the queue it is in neither place, so absence proves nothing.
         return seen if await is_recorded() else Outcome(Verdict.POSSIBLY_SENT, "it is in neither queue nor transcript")
+
+
+def _answer(result: T | BaseException) -> T:
+    if isinstance(result, BaseException):
+        raise result
+    return result
 
 
 def _waits_for(parcel: Parcel, target: _Target) -> Outcome | None:

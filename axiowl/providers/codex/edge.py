@@ -10,6 +10,7 @@ from axiowl.host import files
 from axiowl.model import Reach, Sighting
 from axiowl.providers.base import Edge, EdgeHost, Finding, Outcome, Parcel, Rating, Support, ToolCall
 from axiowl.providers.codex import delivery, mcp_entry, threads
+from axiowl.providers.codex.departures import LEFT
 from axiowl.providers.codex.presence import Place, Presence
 from axiowl.providers.codex.servers import NoServer, Server, Servers
 from axiowl.providers.codex.threads import Thread
@@ -46,7 +47,7 @@ class CodexEdge(Edge):
     def __init__(self, host: EdgeHost) -> None:
         super().__init__(host)
         self._servers = Servers(host, self._folder)
-        self._presence = Presence(self._servers)
+        self._presence = Presence(host, self._servers)
         self._courier = delivery.Courier(host, self._servers, self._presence)
         self._catalog = threads.Catalog()
         self._closed: dict[str, tuple[Thread, tuple[files.Stamp, files.Stamp]]] = {}
@@ -66,7 +67,8 @@ class CodexEdge(Edge):
         if not is_locked and session_id in self._closed:
             thread, stamps = self._closed[session_id]
             if stamps == (names, files.stamp(thread.rollout)):
-                return _sighting(thread, Place.CLOSED, "")
+                await self._presence.left.catch_up()
+                return _sighting(thread, Place.CLOSED, "", is_left=session_id in self._presence.left)
         async with self._server("read a thread", session_id) as server:
             if not (found := await threads.read(server.rpc, session_id)):
                 return None
@@ -146,16 +148,19 @@ class CodexEdge(Edge):
         for thread in found:
             place = places.get(thread.id, Place.CLOSED)
             turns = await threads.last_turns(server.rpc, thread.id, 1) if place is Place.ELSEWHERE else []
-            sightings.append(_sighting(thread, place, delivery.obstacle(thread, place, turns)))
+            obstacle = delivery.obstacle(thread, place, turns)
+            sightings.append(_sighting(thread, place, obstacle, is_left=thread.id in self._presence.left))
         return sightings
 
 
-def _sighting(thread: Thread, place: Place, obstacle: str) -> Sighting:
+def _sighting(thread: Thread, place: Place, obstacle: str, *, is_left: bool) -> Sighting:
     named = (thread.provider, thread.id, thread.title, thread.folder)
     if not thread.is_root:
         return Sighting(*named, problem=delivery.SUBAGENT)
     if thread.is_archived:
         return Sighting(*named, waits_for="the thread is archived")
+    if is_left:
+        return Sighting(*named, Reach.ON_RESUME, False, f"{LEFT}, so mail for it is held")
     if place in (Place.WINDOW, Place.ELSEWHERE):
         return Sighting(
             *named, Reach.NEXT_TURN if obstacle == delivery.PAUSED_ELSEWHERE else Reach.WAKES_NOW, True, obstacle

@@ -11,12 +11,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import ByteStream
 from anyio.streams.stapled import StapledByteStream
 
 from axiowl import __version__
+from axiowl.host import files
 from axiowl.host.children import child
 from axiowl.model import Json
 from axiowl.providers import rpc
@@ -43,6 +45,16 @@ class NoServer(ConnectionError):
     """Its text is the reason that a sender is given."""
 
 
+class Seat(NamedTuple):
+    """What holds of a thread for as long as it stays loaded."""
+
+    lock: files.Stamp
+    port: int
+    """Of the terminal that loaded it in this server, or 0."""
+    is_main: bool
+    """It takes the place of the thread that its terminal had, as a subagent or a side chat does not."""
+
+
 class Server:
     """One connection, and what has been learnt over it."""
 
@@ -52,7 +64,7 @@ class Server:
         self.is_private = is_private
         self.loaded: set[str] = set()
         """Threads that it has been seen to load, and not yet to unload."""
-        self.window_ports: dict[str, int] = {}
+        self.seats: dict[str, Seat] = {}
         self.users = 0
         self.last_used = anyio.current_time()
 
@@ -70,6 +82,8 @@ class Servers:
         self._opening: dict[bool, anyio.Event] = {}
         """Both by `is_private`."""
         self._no_proxy_until = 0.0
+        self.on_load: Callable[[Server, str], None] = lambda server, thread_id: None
+        """Told of each thread that the daemon may just have loaded."""
 
     def may_answer(self) -> bool:
         return bool(self._open or self._host.program()) or os.path.lexists(self._socket)
@@ -177,13 +191,17 @@ class Servers:
         thread_id, status = text_at(params, "threadId"), threads.status_of(params)
         if method == "turn/started":  # only subscribers are told, and Codex subscribes every client to a new subagent
             self._host.spawn(partial(server.leave, thread_id))
+        if method == "thread/started" and not server.is_private and threads.parse(params.get("thread")).is_root:
+            self.on_load(server, text_at(params, "thread", "id"))
         if method != "thread/status/changed":
             return
         if status is threads.Status.UNLOADED:
             server.loaded.discard(thread_id)
-            server.window_ports.pop(thread_id, None)
-        else:
+            server.seats.pop(thread_id, None)
+        elif thread_id not in server.loaded:
             server.loaded.add(thread_id)
+            if not server.is_private:
+                self.on_load(server, thread_id)
         if server.is_private and status is threads.Status.ASKING:
             self._host.spawn(partial(_interrupt, server, thread_id))
         self._host.nudge(thread_id)

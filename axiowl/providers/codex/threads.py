@@ -43,6 +43,7 @@ class Thread(NamedTuple):
     model_provider: str
     is_root: bool
     """Neither a subagent nor one of the throwaway threads that write titles."""
+    is_side_chat: bool
 
     @property
     def is_archived(self) -> bool:
@@ -75,6 +76,7 @@ def parse(row: object) -> Thread:
         rollout=text_at(row, "path"),
         model_provider=text_at(row, "modelProvider"),
         is_root=not (value_at(row, "parentThreadId") or value_at(row, "ephemeral")),
+        is_side_chat=bool(value_at(row, "attachedToThreadId")),
     )
 
 

@@ -47,6 +47,7 @@ class Codex(Vendor):
         self.config = self.folder / "config.toml"
         self.config.write_text(CONFIG.format(url=model.url, project=home.project))
         model.dialects["/v1/responses"] = responses.answer
+        self._socket, self._sockets = None, contextlib.ExitStack()
 
     def set_up(self):
         self.home.run("setup", self.provider, "--yes")
@@ -117,16 +118,20 @@ class Codex(Vendor):
         assert self.home.json("status", message_id)["state"] == "accepted_by_axiowl"
 
     def call(self, method, **params):
-        """One call on the daemon's socket."""
-        path = os.path.realpath(self.folder / "app-server-control" / "app-server-control.sock")
-        hello = {"clientInfo": {"name": "rig", "version": "0"}, "capabilities": {"experimentalApi": True}}
-        with unix_connect(path, "ws://localhost/", max_size=None, compression=None) as socket:
-            for number, request in enumerate([("initialize", hello), (method, params)]):
-                socket.send(json.dumps({"id": number, "method": request[0], "params": request[1]}))
-                answers = (json.loads(socket.recv(60)) for _ in itertools.count())
-                answer = next(each for each in answers if "method" not in each)
+        """One call to the daemon, on a connection that is kept as the broker's is, so that the two compare fairly."""
+        if not self._socket or self._socket.close_code is not None:
+            path = os.path.realpath(self.folder / "app-server-control" / "app-server-control.sock")
+            options = {"max_size": None, "max_queue": None, "compression": None, "ping_interval": None}
+            self._socket = self._sockets.enter_context(unix_connect(path, "ws://localhost/", **options))
+            self.call("initialize", clientInfo={"name": "rig", "version": "0"}, capabilities={"experimentalApi": True})
+        self._socket.send(json.dumps({"id": 1, "method": method, "params": params}))
+        answers = (json.loads(self._socket.recv(60)) for _ in itertools.count())
+        answer = next(each for each in answers if "method" not in each)
         assert "result" in answer, answer
         return answer["result"]
+
+    def close(self):
+        self._sockets.close()
 
     def servers(self):
         """The daemon, and any app server that AxiOwl runs."""
@@ -163,6 +168,15 @@ class CodexTerminal(Session):
 
         until(is_kept, what=self.terminal.screen)
         self.title = title
+
+    def switch(self, command):
+        """Type `/clear` or the like, and go on as the thread that it starts, which has had no turn."""
+        started = self.vendor.folder / "tui-thread-reference-capabilities"
+        before = set(started.iterdir())
+        self.prompt(command)
+        (new,) = until(lambda: set(started.iterdir()) - before, 60, self.terminal.screen)
+        left, self.id = self.id, new.name
+        return left
 
     def direct(self, text):
         entry = {"clientUserMessageId": str(uuid.uuid4()), "input": [{"type": "text", "text": text}]}
