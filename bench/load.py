@@ -92,7 +92,7 @@ def backlog(home, owl, options):
     restarts = []
     for _ in range(3):
         (old := Broker(owl)).kill()
-        until(lambda: has_ended(old))  # noqa: B023
+        until(lambda: has_ended(old))
         restarts.append(f"{seconds(owl.send, 'sink', 'x'):.2f}")
     McpHost(home).close()
     assert len(owl.inbox("box-0", limit=5000)) == min(5000, options.messages // 10)

@@ -10,7 +10,7 @@ from axiowl.errors import AxiOwlError
 from axiowl.host import files
 
 _TITLE_ROWS = 50
-_NEEDS_QUOTES = re.compile('["\t\n]').search
+_NEEDS_QUOTES = re.compile('["\t\n]|^# ').search
 # A spreadsheet runs a cell that starts so as a formula, unless an apostrophe comes first. We would take a title
 # such as "# Plan" for a comment.
 _FORMULA = re.compile(r"'*([=+\-@]|# )")

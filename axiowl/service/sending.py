@@ -1,5 +1,8 @@
 """Sends that need more than the pipeline, and the operator's controls over sent mail."""
 
+import asyncio
+import weakref
+
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, Json
 from axiowl.outbox import controls
@@ -7,6 +10,9 @@ from axiowl.outbox.message import require
 from axiowl.pipeline.send import Sender
 from axiowl.service import reading
 from axiowl.service.core import Core, Party
+
+_SLICE = 256
+_batching = weakref.WeakKeyDictionary[Party, asyncio.Lock]()
 
 
 async def send(core: Core, party: Party, fields: Json) -> list[Json]:
@@ -27,7 +33,11 @@ async def send(core: Core, party: Party, fields: Json) -> list[Json]:
 
 
 async def send_many(core: Core, party: Party, sends: list[Json]) -> list[Json]:
-    results = await core.pipeline.send_each(sends, party.caller)
+    """A party has one slice in the pipeline at a time, so its batches put little ahead of another caller's send."""
+    results = []
+    async with _batching.setdefault(party, asyncio.Lock()):
+        for start in range(0, len(sends), _SLICE):
+            results += await core.pipeline.send_each(sends[start : start + _SLICE], party.caller)
     return [{"error": result.as_json()} if isinstance(result, AxiOwlError) else result[0] for result in results]
 
 

@@ -9,12 +9,14 @@ from axiowl.errors import AxiOwlError
 from axiowl.wire.frames import LineSplitter, encode
 
 _WRITE_BUFFER_BYTES = 2**20
+_LINES_AT_ONCE = 128
+"""One read may bring thousands of small requests, and every other caller would wait behind them all."""
 _LARGE_ANSWERS_AT_ONCE = 4
 _CLOSING_SECONDS = 10
 
 
 class Connection(asyncio.Protocol):
-    """Calls `on_lines` with all the lines that have arrived, and `on_close` once.
+    """Calls `on_lines` with the lines that have arrived, and `on_close` once.
 
     It stops reading while the other end does not read, or while `hold_reading` says so. That bounds both buffers.
     """
@@ -30,6 +32,7 @@ class Connection(asyncio.Protocol):
         self._writable.set()
         self._held = False
         self._gathered = bytearray()
+        self._unread: list[bytes] = []
         self._turns = asyncio.Semaphore(_LARGE_ANSWERS_AT_ONCE)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -39,7 +42,11 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         try:
             if lines := self.splitter.feed(data):
-                self.on_lines(lines)
+                if len(lines) > _LINES_AT_ONCE and not self.must_read:
+                    self._unread += lines
+                    self._hand_over_some()
+                else:
+                    self.on_lines(lines)
         except AxiOwlError as error:
             self.refuse(error)
 
@@ -102,8 +109,28 @@ class Connection(asyncio.Protocol):
         if not self.closed:
             self._transport.abort()
 
+    @property
+    def _may_read(self) -> bool:
+        return self.must_read or (not self._held and self._writable.is_set())
+
     def _steer(self) -> None:
-        if not self.must_read and (self._held or not self._writable.is_set()):
-            self._transport.pause_reading()
-        else:
+        if self._may_read and not self._unread:
             self._transport.resume_reading()
+        else:
+            self._transport.pause_reading()
+            if self._may_read:
+                asyncio.get_running_loop().call_soon(self._hand_over_some)
+
+    def _hand_over_some(self) -> None:
+        if self._transport.is_closing() or not self._unread:
+            return
+        if self._may_read:
+            lines, self._unread = self._unread[:_LINES_AT_ONCE], self._unread[_LINES_AT_ONCE:]
+            try:
+                self.on_lines(lines)
+            except AxiOwlError as error:
+                self.refuse(error)
+            except Exception:
+                self._transport.abort()  # as asyncio does when `data_received` raises
+                raise
+        self._steer()

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -116,6 +117,27 @@ def test_a_client_that_stops_reading_harms_no_one_and_its_mail_comes_back(capped
     back = []
     until(lambda: back.extend(owl.inbox("big")) or len(back) == len(sent))
     assert sorted(mail.message_id for mail in back) == sorted(sent) and any(mail.redelivered for mail in back)
+
+
+def test_a_flood_puts_little_ahead_of_another_callers_send(capped, home, owl):
+    """Counted in messages committed between its coming and its commit, so the machine's speed is no part of it."""
+
+    def one():
+        return {"ids": [new_id()], "to": ["sink"], "body": "x"}
+
+    owl.create("mailbox", "sink")
+    singles = b"".join(request("send", n, **one()) for n in range(5000))
+    batches = b"".join(request("send_many", n, sends=[one() for _ in range(250)]) for n in range(40))
+    for flood, answers in ((singles, 5000), (batches, 40)):
+        with connect() as flooder, flooder.makefile("rb") as lines, connect() as other, ThreadPoolExecutor() as pool:
+            pool.submit(flooder.sendall, flood)
+            assert b'"result"' in lines.readline()
+            other.sendall(request("send", **one() | {"to": ["mailbox"]}) + request("status", 2))
+            assert all(b'"result"' in lines.readline() for _ in range(answers - 1))
+            with other.makefile("rb") as heard:
+                results = {frame["id"]: frame["result"] for frame in (json.loads(heard.readline()) for _ in "12")}
+        assert owl.inbox()[0].position - results[2]["counts"]["waiting"] < 1000
+    assert [mail.message_id for mail in owl.inbox("sink")] == re.findall(r"[-0-9a-f]{36}", (singles + batches).decode())
 
 
 def test_too_many_connections_are_refused_and_the_broker_can_still_be_stopped(home, owl):
