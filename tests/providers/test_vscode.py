@@ -102,7 +102,7 @@ def test_drafts_approvals_and_holds(vscode, home, model):
     waits(home, late, "no VS Code window")
     vscode.configure()
     window = vscode.window(home.project)
-    assert "wake_unrestricted" in home.reaches(late, "held", timeout=SLOW)["reason"]
+    assert "wake_unrestricted" in home.reaches(late, "held", "seen", timeout=SLOW)["reason"]
     home.run("release", late)
     home.reaches(late, "seen")
     assert model.sees("after the restart").session == side.id

@@ -83,7 +83,7 @@ class Browser:
         flags = ["--no-sandbox", "--disable-background-networking", "--disable-gpu"]
         options = {"executable_path": programs.locate("chromium"), "args": flags, "env": env}
         # One context, since a browser's own storage holds the index of chats.
-        size = {"width": 1100, "height": 700}
+        size = {"width": 1100, "height": 900}
         self.context = self.do(lambda: self._playwright.chromium.launch(**options).new_context(viewport=size))
 
     def do(self, act):
@@ -170,8 +170,11 @@ class Chat(vendors.Session):
         self.window.command(CHAT + "openSessionInEditorGroup", {"resource": resource})
 
     def shows(self, text):
-        self.focus()
-        until(lambda: text in "".join(self.window.texts(".editor-instance .interactive-item-container")), SLOW)
+        def is_on_screen():
+            self.focus()  # again and again, since a delivery that is just ending gives the previous tab back
+            return text in "".join(self.window.texts(".editor-instance .interactive-item-container"))
+
+        until(is_on_screen, SLOW)
 
     def prompt(self, text):
         self.focus()
