@@ -12,6 +12,7 @@ from axiowl.providers.base import Caller
 from axiowl.service import reading
 from axiowl.service.core import Core, Party
 from axiowl.wire.connection import Connection
+from axiowl.wire.frames import decode, encode
 
 _HANDSHAKE = ("initialize", "notifications/initialized")
 _OPEN_REQUESTS = 1024
@@ -82,16 +83,15 @@ class PipeEnd:
     def _note(self, number: int, milliseconds: int, line: bytes) -> bool:
         """Keep a request until it is answered, and settle at once whatever takes no answer. False to drop the line."""
         try:
-            frame = orjson.loads(line)
-            method, request_id = frame.get("method"), frame.get("id")
-        except (orjson.JSONDecodeError, AttributeError):
-            method = request_id = None
-        if method and type(request_id) in (int, str):
+            frame = decode(line)
+        except AxiOwlError as error:
+            if error.code == "frame_too_large":
+                return self._refuse(number, None, str(error))
+            frame = {}  # the SDK answers what it can of a malformed line
+        method, request_id = frame.get("method"), frame.get("id")
+        if method and isinstance(request_id, int | str):
             if request_id in self._open or len(self._open) >= _OPEN_REQUESTS:
-                error = {"code": -32600, "message": "bad_request: this id is in use, or too many calls are open."}
-                refusal = orjson.dumps({"jsonrpc": "2.0", "id": request_id, "error": error})
-                self._connection.write(b"end %d %b\n" % (number, refusal))
-                return False
+                return self._refuse(number, request_id, "bad_request: this id is in use, or too many calls are open.")
             party = Party(self.caller, turn=self._connection.turn)
             self._open[request_id] = Request(number, milliseconds, method in _HANDSHAKE, party)
             return True
@@ -102,6 +102,11 @@ class PipeEnd:
                 self._connection.write(b"end %d \n" % request.number)
                 reading.leave(self.core, request.party)
         return True
+
+    def _refuse(self, number: int, request_id: int | str | None, message: str) -> bool:
+        refusal = {"jsonrpc": "2.0", "id": request_id, "error": {"code": -32600, "message": message}}
+        self._connection.write(b"end %d %b" % (number, encode(refusal)))
+        return False
 
 
 async def _settled(commit: Awaitable[None]) -> None:
