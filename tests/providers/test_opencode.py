@@ -113,6 +113,7 @@ def test_mode_is_kept_and_a_closed_session_is_resumed_with_care(opencode, home, 
     opencode.configure(permission="allow")
     home.run("rename", "planner", "bold one")
     assert opencode.row(session.id)["title"] == "bold one"
+    assert not list(home.path.glob(".local/state/opencode/locks/*.lock"))  # one left behind stalls the next start
     held = home.send(session.id, "PING:held")
     assert "wake_unrestricted" in home.reaches(held, "held", timeout=120)["reason"]
 

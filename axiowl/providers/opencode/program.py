@@ -4,13 +4,16 @@ import base64
 import contextlib
 import http.client
 import json
+import os
 import re
 import secrets
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 from urllib.parse import urlencode
 
 import anyio
+import psutil
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from axiowl.errors import AxiOwlError
@@ -68,17 +71,32 @@ async def request(program: str, env: Mapping[str, str], folder: str, method: str
     own = {**env, "OPENCODE_SERVER_USERNAME": "opencode", "OPENCODE_SERVER_PASSWORD": password, "PWD": folder}
     command = [program, "serve", "--pure", "--hostname=127.0.0.1", "--port=0"]
     try:
-        with anyio.fail_after(_SECONDS):
-            async with children.child(command, env=own, cwd=folder) as server:
-                assert server.stdout
-                lines = BufferedByteReceiveStream(server.stdout)
+        async with children.child(command, env=own, cwd=folder) as server:
+            assert server.stdout
+            lines = BufferedByteReceiveStream(server.stdout)
+            with anyio.fail_after(_SECONDS):
                 while not (ready := re.search(rb"http://127\.0\.0\.1:(\d+)", await lines.receive_until(b"\n", 65536))):
                     pass
-                address = f"{path}?{urlencode({'directory': folder})}"
-                return await anyio.to_thread.run_sync(_ask, int(ready[1]), password, method, address, body)
+            address = f"{path}?{urlencode({'directory': folder})}"
+            answer = await anyio.to_thread.run_sync(_ask, int(ready[1]), password, method, address, body)
+            await _let_go(server.pid, env)
+            return answer
     except (OSError, http.client.HTTPException, anyio.IncompleteRead, anyio.DelimiterNotFound) as error:
         message = f"`opencode serve` failed in {folder}: {str(error) or 'it did not answer'}."
         raise AxiOwlError("provider_failed", message, "Check that `opencode` starts in that folder.") from error
+
+
+async def _let_go(pid: int, env: Mapping[str, str]) -> None:
+    """OpenCode 1.19.5 installs packages in the background under a lock. Ended then, it stalls every start for 60 s."""
+    home = Path(env.get("USERPROFILE" if os.name == "nt" else "HOME") or Path.home())
+    locks = Path(env.get("XDG_STATE_HOME") or home / ".local" / "state") / "opencode" / "locks"
+    free_looks = 0
+    with anyio.move_on_after(_SECONDS), contextlib.suppress(psutil.Error):
+        while free_looks < 10:  # it may not have taken the lock yet
+            await anyio.sleep(0.1)
+            tree = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+            owners = (transcripts.record(transcripts.read(meta)).get("pid") for meta in locks.glob("*/meta.json"))
+            free_looks = 0 if any(owner in tree for owner in owners) else free_looks + 1
 
 
 def _ask(port: int, password: str, method: str, address: str, body: Json) -> Json:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import sqlite3
 import subprocess
 import uuid
@@ -132,6 +133,7 @@ class OpenCode(Vendor):
         """The real program makes the tables."""
         command = ["opencode", "session", "list", "--pure"]
         subprocess.run(command, env=self.home.env, cwd=self.home.project, check=True, capture_output=True)
+        shutil.rmtree(self.home.path / ".local/state/opencode/locks", ignore_errors=True)  # it exits holding one
         part = json.dumps({"type": "text", "text": "x" * transcript_bytes})
         made = [f"ses_{uuid.uuid4().hex[:26]}" for _ in range(count)]
         with contextlib.closing(sqlite3.connect(self.database)) as database, database:
