@@ -14,6 +14,7 @@ from anyio import to_thread
 from axiowl.host import files
 from axiowl.model import Json
 from axiowl.providers.bridge import BridgeError, BridgeLost
+from axiowl.providers.vscode import places
 from axiowl.providers.vscode.chats import NO_WINDOW, Chats
 from axiowl.providers.vscode.windows import Window, Windows
 
@@ -98,8 +99,10 @@ class Handoffs:
             seen_idle = peek["shown"] and pause.wait == "busy"
             if not seen_idle and (saved.running or files.stamp(path) == pause.stamp):
                 raise NotNow(pause.wait)
-        is_open = peek["shown"] or peek["has_tab"] or saved.last_used > window.started
-        return Target(path, window, chat, (saved.skips_approvals or peek["approves_all"]) and not is_open)
+        if peek["shown"] or peek["has_tab"] or saved.last_used > window.started:
+            return Target(path, window, chat, wakes_unrestricted=False)
+        approves_all = peek["approves_all"] or await to_thread.run_sync(places.approves_all, window.root)
+        return Target(path, window, chat, wakes_unrestricted=saved.skips_approvals or approves_all)
 
     async def act_in(self, target: Target, method: str, params: Json) -> Json:
         last = self._pauses.pop(target.path, None)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from axiowl.host.jsonc import Document, JsonError
 from axiowl.providers import transcripts
 from axiowl.providers.copilot import store
 from axiowl.providers.uris import local_path
@@ -59,6 +60,16 @@ def project_of(chat_folder: Path) -> str:
     except OSError:
         return ""
     return local_path(transcripts.text_at(noted, "folder"))
+
+
+def approves_all(root: Path) -> bool:
+    """Whether the user's settings approve every tool. code-server obeys this setting, but hides it from extensions."""
+    try:
+        settings = Document(transcripts.read(root / "User" / "settings.json").decode("utf-8-sig", "replace"))
+    except (OSError, JsonError):
+        return False
+    found = settings.find(("chat.tools.global.autoApprove",))
+    return found is not None and settings.value(found) is True
 
 
 def holds(folder: str, path: str) -> bool:
