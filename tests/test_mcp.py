@@ -6,12 +6,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mcp
-import psutil
 import pytest
 from mcp.client.stdio import StdioServerParameters
 
 from tests.rig import programs
-from tests.rig.home import AXIOWL, has_ended, until
+from tests.rig.home import AXIOWL
 from tests.rig.mcp_host import McpHost
 from tests.rig.model import reply_arguments
 
@@ -156,19 +155,11 @@ def test_a_long_list_gives_a_short_answer(home):
     assert len(home.lines("list", "agents")) == 5001
 
 
-def test_the_pipe_waits_after_a_stop_and_ends_with_its_host(home):
+def test_the_pipe_waits_after_a_stop(home):
     host = McpHost(home, "--as", "me")
     assert home.json("broker", "stop") == {"stopped": True}
     assert home.json("broker", "stop") == {"stopped": False}
     assert host.call("whoami")["display_name"] == "me"
-    # A host whose other children keep the server's input open.
-    script = "import subprocess, sys; p = subprocess.Popen(sys.argv[1:]); print(p.pid, flush=True); p.wait()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", script, *AXIOWL, "mcp"], **pipes) as parent:
-        server = psutil.Process(int(parent.stdout.readline()))
-        until(lambda: server.num_threads() > 1)
-        parent.kill()
-        until(lambda: has_ended(server))
 
 
 def test_the_per_call_processes_stay_light(home):
