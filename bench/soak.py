@@ -99,7 +99,7 @@ class Load:
 
     def mcp(self):
         with contextlib.closing(McpHost(self.home, meta={"puppet": "writer"})) as host:
-            self._send_with("mcp", lambda target, body: host.call("send_message", to=target, body=body))
+            self._send_with("mcp", lambda target, body: _call(host, "send_message", to=target, body=body))
 
     def ask(self):
         with axiowl.Client() as owl:
@@ -128,8 +128,14 @@ class Load:
     def session_inbox(self):
         with contextlib.closing(McpHost(self.home, meta={"puppet": "reader"})) as host:
             while not self.readers_stop.wait(0.05):
-                self.read["reader"] += host.call("read_inbox")["messages"]
+                self.read["reader"] += _call(host, "read_inbox")["messages"]
                 self.progress["session_inbox"] += 1
+
+
+def _call(host, tool, **arguments):
+    number, answer = host.begin(tool, **arguments), host.read()
+    assert answer["id"] == number and "result" in answer and not answer["result"].get("isError"), answer
+    return answer["result"]["structuredContent"]
 
 
 def soak(home, puppets, kills, seed):
@@ -272,7 +278,10 @@ def main():
         puppets, began = Puppets(home), time.monotonic()
         with mock.patch.dict(os.environ, home.env, clear=True):
             print(machine(home.path), flush=True)
-            figures = soak(home, puppets, options.kills, options.seed)
+            try:
+                figures = soak(home, puppets, options.kills, options.seed)
+            finally:
+                print((home.root / "logs" / "broker.log").read_text(), end="", flush=True)
     print_table(["Figure", "Count"], [(name, f"{count:,}") for name, count in figures.items()])
     print(f"\nNone lost, none doubled, no gap in the logs, in {time.monotonic() - began:.0f} s.")
 

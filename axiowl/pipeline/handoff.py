@@ -136,7 +136,8 @@ class Handoffs:
         reason = one_line(outcome.reason, 1000)
         if (state, phase, reason) == (message.state, message.phase, message.reason):
             return
-        dropped = outcome.verdict == Verdict.NOT_SENT and (confirming or message.phase == Phase.ATTEMPT)
+        was_given = not outcome.untouched and (confirming or message.phase == Phase.ATTEMPT)
+        dropped = was_given and outcome.verdict == Verdict.NOT_SENT
 
         def work(txn: Transaction) -> None:
             if not (now := lanes.unchanged(txn.db, message)):

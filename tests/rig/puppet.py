@@ -3,7 +3,8 @@
 Modes: ok; busy; hold (for the operator); broken (the edge raises); refuse; drop (acknowledged, provably lost);
 swallow (acknowledged, no trace); hang_up (read, then no answer); hang (read, then never returns);
 stuck (in a thread, which nothing can cancel); slow (a handoff long enough to be killed in); opaque (slow, and cannot
-be asked afterwards); quoting (raises with the text); cancelled (raises CancelledError).
+be asked afterwards); quoting (raises with the text); cancelled (raises CancelledError); typing (put off at the
+last moment).
 """
 
 import json

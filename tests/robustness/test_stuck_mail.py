@@ -46,6 +46,13 @@ def test_an_edge_that_raises_cancellation_ends_nothing(home, puppets, owl, broke
     assert is_seen(owl, receipt) and broker() == first
 
 
+def test_a_handoff_that_is_put_off_at_the_last_moment_is_no_drop(home, puppets, owl):
+    receipt = owl.send(puppets.set("s", mode="typing"), "x")
+    until(lambda: [line["event"] for line in home.evidence()].count("handoff_started") > 5)
+    puppets.set("s", mode="ok")
+    assert is_seen(owl, receipt) and puppets.handed("s") == [receipt.message_id]
+
+
 def test_many_doubts_on_a_lane_are_all_looked_for_and_none_is_sent_again(home, puppets, owl):
     receipts = owl.send_many({"to": puppets.set("s", mode="hang_up"), "body": "x"} for _ in range(12))
     until(lambda: owl.call("status")["counts"]["uncertain"] == 12)

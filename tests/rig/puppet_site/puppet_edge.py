@@ -52,6 +52,8 @@ class PuppetEdge(Edge):
         if mode == "cancelled":
             raise asyncio.CancelledError
         await parcel.begin("file", "a mark")
+        if mode == "typing":
+            return Outcome(Verdict.NOT_SENT, "its user is typing", retry_in=0.05, untouched=True)
         if mode in ("slow", "opaque"):
             await anyio.sleep(0.02)
         self._append(parcel.session_id, "handed", parcel)
