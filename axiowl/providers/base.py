@@ -50,6 +50,8 @@ class Outcome(NamedTuple):
     to the next, since each change is logged."""
     retry_in: float | None = None
     """Seconds until the next try or look, in place of the backoff."""
+    untouched: bool = False
+    """With NOT_SENT after `begin`: our own last check put it off, so the provider never had it and dropped nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,16 @@ class Parcel:
     """`await parcel.begin(method, mark)` syncs the attempt to disk. Call it once, just before the first act that
     could hand the text over, and let what it raises pass: the message may have been cancelled. An exception before
     it means not sent; after it, possibly sent. `mark` is whatever `confirm` needs after a crash, such as an offset."""
+
+    @property
+    def opening(self) -> str:
+        """What to look for in a vendor's record. The id alone would also match a message that quotes it."""
+        head, message_id, _ = self.text.partition(self.message_id)
+        return head + message_id
+
+    def is_in(self, turn: str) -> bool:
+        """Whether a turn holds this message, for vendors that wrap a text or change its spacing."""
+        return self.message_id in turn and " ".join(self.opening.split()) in " ".join(turn.split())
 
 
 @dataclass(frozen=True)

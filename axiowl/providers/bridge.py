@@ -54,7 +54,8 @@ class Bridge:
         if self.closed:
             raise BridgeLost("the bridge has gone")
         number = next(self._ids)
-        answer = self._calls[number] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        self._calls[number] = answer
         try:
             self._connection.write(encode({"id": number, "method": method, "params": params or {}}))
             with anyio.move_on_after(timeout):

@@ -20,7 +20,7 @@ import psutil
 
 from axiowl.host import children
 from axiowl.model import Json
-from axiowl.providers import terminals
+from axiowl.providers import processes
 from axiowl.providers.base import Outcome, Parcel, Verdict
 from axiowl.providers.bridge import Bridge, BridgeError, BridgeLost
 from axiowl.providers.resumes import NO_TRACE
@@ -56,7 +56,7 @@ class Stranger(NamedTuple):
 
 def find_strangers(program: str, connected: Collection[int]) -> list[Stranger]:
     """Leaves out the launcher of a connected program, and the helpers that one starts. It blocks."""
-    found, running = [], terminals.processes(program)
+    found, running = [], processes.named(program)
     launchers = {parent.pid for pid in connected for parent in children.ancestors(pid)[:2]} if running else set()
     for process in running:
         with contextlib.suppress(psutil.Error):
@@ -67,9 +67,7 @@ def find_strangers(program: str, connected: Collection[int]) -> list[Stranger]:
 
 
 def opening(parcel: Parcel) -> str:
-    """What to look for in a vendor's record. The id alone would also match a message that quotes it."""
-    head, message_id, _ = parcel.text.partition(parcel.message_id)
-    return head + message_id
+    return parcel.opening
 
 
 def instance_of(bridge: Bridge) -> str:
@@ -79,7 +77,7 @@ def instance_of(bridge: Bridge) -> str:
 async def hand_over(parcel: Parcel, bridge: Bridge, extra: Json, accepted: str) -> Outcome:
     """Call it after `parcel.begin`. `accepted` is the reason to give if the vendor takes it."""
     if bridge.closed:
-        return Outcome(Verdict.NOT_SENT, "the session's program went away")
+        return Outcome(Verdict.NOT_SENT, "the session's program went away", untouched=True)
     try:
         answer = await bridge.call("deliver", {"id": parcel.message_id, "text": parcel.text, **extra}, timeout=30)
     except BridgeLost as error:
@@ -88,7 +86,9 @@ async def hand_over(parcel: Parcel, bridge: Bridge, extra: Json, accepted: str) 
         return Outcome(Verdict.POSSIBLY_SENT, "the session's program answered the handoff with an error")
     if answer.get("taken"):
         return Outcome(Verdict.ACCEPTED, accepted)
-    return Outcome(Verdict.NOT_SENT, str(answer.get("reason") or BUSY))
+    if reason := answer.get("reason"):
+        return Outcome(Verdict.NOT_SENT, str(reason))
+    return Outcome(Verdict.NOT_SENT, BUSY, untouched=True)
 
 
 async def trace(parcel: Parcel, bridges: Iterable[Bridge], instance: str) -> Outcome:

@@ -83,6 +83,9 @@ class _JsonStep:
     def _is_still_ours(self, value: Any, change: Notes) -> bool:
         raise NotImplementedError
 
+    def _is_wanted(self, value: Any) -> bool:
+        return _same(value, self._wanted)
+
     async def is_done(self) -> bool:
         with self._parsed(ledger.read(self.path)) as document:
             return self._exact(document) is not None
@@ -97,6 +100,10 @@ class _JsonStep:
 
     async def undo(self) -> None:
         ledger.undo(self.path, self._undo)
+
+    def leave_in_place(self) -> None:
+        """Write it with no note, so that it counts as its user's own from now on."""
+        ledger.undo(self.path, lambda data, _: self._apply(data, {}))
 
     def _apply(self, data: bytes | None, notes: Notes) -> bytes | None:
         with self._parsed(data) as document:
@@ -174,15 +181,14 @@ class _JsonStep:
         return next((c for c in changes if c["keys"] == list(self.keys) and self._wrote(c["wrote"])), None)
 
     def _exact(self, document: Document) -> Node | None:
-        return next((node for node in self._members(document) if _same(document.value(node), self._wanted)), None)
+        return next((node for node in self._members(document) if self._is_wanted(document.value(node))), None)
 
     def _names_state_root(self) -> bool:
         return json.dumps(ledger.state_root().path)[1:-1] in json.dumps(self._wanted)
 
     @contextlib.contextmanager
     def _parsed(self, data: bytes | None) -> Iterator[Document]:
-        try:
-            document = Document((data or b"").decode())
+        with _document(self.path, data) as document:
             keys = self._container_keys
             for depth in range(len(keys) + 1):
                 opener = self._opener if depth == len(keys) else "{"
@@ -190,20 +196,17 @@ class _JsonStep:
                     place = ".".join(keys[:depth]) or "the top level"
                     raise JsonError(f"{place} is not {'an object' if opener == '{' else 'a list'}")
             yield document
-        except UnicodeDecodeError:
-            raise AxiOwlError("bad_file", f"{self.path} is not UTF-8 text.", "Save it as UTF-8.") from None
-        except JsonError as error:
-            raise AxiOwlError("bad_file", f"{self.path}, {error}.", "Correct that, then run this again.") from None
 
 
 @dataclass(frozen=True)
 class JsonEntry(_JsonStep):
-    """One key, with any objects above it that are missing."""
+    """One key, with any objects above it that are missing. `will_do` knows other values that count as in place."""
 
     path: Path
     keys: tuple[str, ...]
     value: Any
     summary: str
+    will_do: Callable[[Any], bool] | None = None
     _opener = "{"
 
     @property
@@ -216,6 +219,9 @@ class JsonEntry(_JsonStep):
 
     def _members(self, document: Document) -> list[Node]:
         return [node] if (node := document.find(self.keys)) else []
+
+    def _is_wanted(self, value: Any) -> bool:
+        return super()._is_wanted(value) or bool(self.will_do and self.will_do(value))
 
     def _wrote(self, value: Any) -> bool:
         return True
@@ -253,6 +259,22 @@ class JsonItem(_JsonStep):
 
     def _is_still_ours(self, value: Any, change: Notes) -> bool:
         return True
+
+
+def value_in(path: Path, keys: tuple[str, ...]) -> Any:
+    """What a JSON file, comments allowed, holds at these keys; else None. Raises `bad_file`."""
+    with _document(path, ledger.read(path)) as document:
+        return document.value(node) if (node := document.find(keys)) else None
+
+
+@contextlib.contextmanager
+def _document(path: Path, data: bytes | None) -> Iterator[Document]:
+    try:
+        yield Document((data or b"").decode())
+    except UnicodeDecodeError:
+        raise AxiOwlError("bad_file", f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except JsonError as error:
+        raise AxiOwlError("bad_file", f"{path}, {error}.", "Correct that, then run this again.") from None
 
 
 def _same(one: Any, other: Any) -> bool:

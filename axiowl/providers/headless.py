@@ -12,7 +12,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +21,7 @@ import psutil
 
 from axiowl.host import children
 from axiowl.host.children import Finished
+from axiowl.providers import processes
 from axiowl.providers.base import EdgeHost
 
 BUSY = "a headless turn is running in the session"
@@ -37,10 +38,12 @@ class HeadlessTurns:
         self._records = Path(host.root.join("run", "headless", store))
         self._running: dict[str, psutil.Process] = {}
         self._results: dict[str, Finished] = {}
+        self._given: dict[str, str] = {}
 
     def is_running(self, session_id: str) -> bool:
         """Call it on the event loop: it takes over a turn that an earlier broker started."""
-        if session_id not in self._running and (process := self._recorded(session_id)):
+        if session_id not in self._running and (recorded := self._recorded(session_id)):
+            process, self._given[session_id] = recorded
             self._running[session_id] = process
             self._host.spawn(lambda: self._watch(session_id, process))
         return session_id in self._running
@@ -58,6 +61,11 @@ class HeadlessTurns:
             return False
         return self._running[session_id].pid in (pid, *(parent.pid for parent in children.ancestors(pid)))
 
+    def was_given(self, session_id: str, message_id: str) -> bool:
+        """Whether the session's present or last turn was started with this message."""
+        self.is_running(session_id)
+        return self._given.get(session_id) == message_id
+
     def result(self, session_id: str) -> Finished | None:
         """How the last turn ended; None while it runs, or if an earlier broker started it.
 
@@ -72,7 +80,7 @@ class HeadlessTurns:
         *,
         cwd: str,
         stdin: bytes | int,
-        env: Mapping[str, str] | None = None,
+        message_id: str = "",
     ) -> None:
         """Start a turn, and nudge the session when it ends. OSError means that nothing was started.
 
@@ -81,6 +89,7 @@ class HeadlessTurns:
         if self.is_running(session_id):
             raise BlockingIOError(BUSY)
         self._results.pop(session_id, None)
+        self._given[session_id] = message_id
         self._records.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as opened:
             source, out, err = (opened.enter_context(tempfile.TemporaryFile(dir=self._records)) for _ in range(3))
@@ -95,14 +104,14 @@ class HeadlessTurns:
                 stderr=err,
                 cwd=cwd,
                 # Some programs take their folder from PWD, which would still name the broker's.
-                env={**(self._host.environment() if env is None else env), "PWD": cwd},
+                env={**self._host.environment(), "PWD": cwd},
                 start_new_session=True,
                 creationflags=children.NO_WINDOW,
             )
             streams = opened.pop_all()
         process = self._running[session_id] = psutil.Process(child.pid)
         with contextlib.suppress(OSError):  # it has started, so no OSError may escape
-            self._record(session_id).write_text(f"{process.pid} {process.create_time()}")
+            self._record(session_id).write_text(processes.note_of(process, message_id))
 
         async def watch() -> None:
             with streams:
@@ -132,16 +141,13 @@ class HeadlessTurns:
     def _record(self, session_id: str) -> Path:
         return self._records / hashlib.sha256(session_id.encode()).hexdigest()[:32]
 
-    def _recorded(self, session_id: str) -> psutil.Process | None:
+    def _recorded(self, session_id: str) -> tuple[psutil.Process, str] | None:
         record = self._record(session_id)
         if not record.exists():
             return None
-        with contextlib.suppress(OSError, ValueError, psutil.Error):
-            pid, started = record.read_text().split()
-            process = psutil.Process(int(pid))
-            # The start time tells a reused pid apart. It is derived from the boot time, which can drift a little.
-            if abs(process.create_time() - float(started)) < 2 and children.runs(process):
-                return process
+        with contextlib.suppress(OSError, ValueError):
+            if noted := processes.from_note(record.read_text()):
+                return noted
         record.unlink(missing_ok=True)
         return None
 

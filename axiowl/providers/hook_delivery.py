@@ -70,9 +70,3 @@ class HookDelivery:
         if hook.answered:
             return Outcome(Verdict.ACCEPTED, "the session's hook took it")
         return Outcome(Verdict.POSSIBLY_SENT, "the session's hook did not say that it had printed the message")
-
-
-def carries(content: str, parcel: Parcel) -> bool:
-    """Whether a turn in a vendor's record is this message, and not one that only mentions its id."""
-    heading = "".join(parcel.text.partition(parcel.message_id)[:2])
-    return parcel.message_id in content and " ".join(heading.split()) in " ".join(content.split())

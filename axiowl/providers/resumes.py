@@ -37,6 +37,8 @@ class Resume(NamedTuple):
     unrestricted: bool
     """It would run with no sandbox and no approvals."""
     was_left: bool
+    caution: str = ""
+    """The edge's own reason, if it has one, to wait for a release."""
 
 
 class Resumes:
@@ -46,8 +48,6 @@ class Resumes:
         self.turns = HeadlessTurns(host, program)
         self._host, self._program, self._session_in = host, program, session_in
         self._advice = f"Run {program} once in the session's folder, to sign in and to trust that folder"
-        self._started: dict[str, str] = {}
-        """For each session, the message that its last run was given."""
         self._stalled: dict[str, str] = {}
         """For each session, the message whose run `confirm` found not to have started."""
 
@@ -62,13 +62,15 @@ class Resumes:
         if obstacle := self.turns.obstacle(parcel.session_id):
             return Outcome(Verdict.NOT_SENT, obstacle)
         if not path:
-            return _held(parcel, f"{self._program} is not installed, so the closed session cannot be resumed")
+            return self._held(parcel, resume, f"{self._program} is not installed, so the session cannot be resumed")
         if hold := self._hold(parcel, resume):
             return hold
         await parcel.begin(METHOD, "")
-        self._started[parcel.session_id] = parcel.message_id
         try:
-            self.turns.start(parcel.session_id, [path, *resume.arguments], cwd=resume.folder, stdin=resume.stdin)
+            command = [path, *resume.arguments]
+            self.turns.start(
+                parcel.session_id, command, cwd=resume.folder, stdin=resume.stdin, message_id=parcel.message_id
+            )
         except OSError:
             return self._stall(parcel)
         with anyio.move_on_after(_WATCH_SECONDS):
@@ -78,12 +80,15 @@ class Resumes:
 
     async def confirm(self, parcel: Parcel, is_seen: Callable[[], bool]) -> Outcome:
         # Asked before the record is read: a run that ends in between has still written it.
+        is_its_run = self.turns.was_given(parcel.session_id, parcel.message_id)
         running, ended = self.turns.is_running(parcel.session_id), self.turns.result(parcel.session_id)
         if await anyio.to_thread.run_sync(is_seen):
             return SEEN
+        if not is_its_run:  # a later message's run says nothing of this one
+            return NO_TRACE
         if running:
             return Outcome(Verdict.ACCEPTED, "a headless turn is running with it")
-        if not ended or self._started.get(parcel.session_id) != parcel.message_id:
+        if not ended:
             return NO_TRACE
         named = self._named(transcripts.records(ended.stdout.encode()))
         if named and named != parcel.session_id:
@@ -120,17 +125,21 @@ class Resumes:
 
     def _hold(self, parcel: Parcel, resume: Resume) -> Outcome | None:
         if self._stalled.pop(parcel.session_id, None) == parcel.message_id:
-            return _held(parcel, f"{self._program} could not resume the session. {self._advice}")
+            return self._held(parcel, resume, f"{self._program} could not resume the session. {self._advice}")
         if not os.path.isdir(resume.folder):
-            return _held(parcel, "the session's folder is missing or not known, and it cannot resume in another")
-        if parcel.released:
-            return None
+            why = "the session's folder is missing or not known, and it cannot resume in another"
+            return self._held(parcel, resume, why)
+        return self._held(parcel, resume) if self._cautions(parcel, resume) else None
+
+    def _held(self, parcel: Parcel, resume: Resume, *faults: str) -> Outcome:
+        """One release lifts every caution, so the reason names them all."""
+        why = "; ".join([*faults, *self._cautions(parcel, resume)])
+        return Outcome(Verdict.HELD, f"{why}. Its user can open it, or run `axiowl release {parcel.message_id}`")
+
+    def _cautions(self, parcel: Parcel, resume: Resume) -> list[str]:
+        cautions = [resume.caution] if resume.caution else []
         if resume.was_left:
-            return _held(parcel, "its user cleared this conversation or left it for another")
+            cautions.append("its user cleared this conversation or left it for another")
         if resume.unrestricted and not self._host.settings.wake_unrestricted:
-            return _held(parcel, "the session would resume with no sandbox and no approvals (wake_unrestricted)")
-        return None
-
-
-def _held(parcel: Parcel, why: str) -> Outcome:
-    return Outcome(Verdict.HELD, f"{why}. Its user can open it, or run `axiowl release {parcel.message_id}`")
+            cautions.append("the session would resume with no sandbox and no approvals (wake_unrestricted)")
+        return [] if parcel.released else cautions

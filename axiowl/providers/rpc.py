@@ -55,18 +55,22 @@ class Transport(Protocol):
     async def receive(self) -> bytes: ...
 
 
-class Lines:
-    """One message a line, on a child's standard input and output."""
+class Pipes:
+    """A child's standard input and output. A subclass says where a message ends."""
 
     def __init__(self, process: Process) -> None:
         assert process.stdin and process.stdout
-        self._stdin, self._stdout = process.stdin, BufferedByteReceiveStream(process.stdout)
+        self.stdin, self.stdout = process.stdin, BufferedByteReceiveStream(process.stdout)
+
+
+class Lines(Pipes):
+    """One message a line."""
 
     async def send(self, message: bytes) -> None:
-        await self._stdin.send(message + b"\n")
+        await self.stdin.send(message + b"\n")
 
     async def receive(self) -> bytes:
-        return await self._stdout.receive_until(b"\n", MAX_MESSAGE_BYTES)
+        return await self.stdout.receive_until(b"\n", MAX_MESSAGE_BYTES)
 
 
 class TextFrames:

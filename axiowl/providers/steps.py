@@ -24,6 +24,11 @@ class Wiring(NamedTuple):
         """An `axiowl` command that reaches this state root from any folder and any trimmed environment."""
         return [sys.executable, "-P", "-m", "axiowl", "--home", self.root.path, *words]
 
+    def mcp_server(self) -> dict[str, object]:
+        """The two keys with which most vendors name a server."""
+        program, *arguments = self.command("mcp")
+        return {"command": program, "args": arguments}
+
 
 class Step(Protocol):
     """Its methods raise `bad_file` for a file that cannot be parsed, and leave that file untouched."""

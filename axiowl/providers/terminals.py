@@ -8,39 +8,25 @@ All of it blocks.
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath
+from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
+from axiowl.host import files
+from axiowl.providers import processes, transcripts
 from axiowl.providers.base import Caller, EdgeHost
 
 _SESSION_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
 _HOOK_DEPTH = 4
 """Between a program and its hook there may be a shell or two and a launcher. Anything further up only started it."""
+_WRITE_SECONDS = 10
+"""A younger record that names no running program may be one that a hook is writing."""
 
 
 def is_plain_id(session_id: str) -> bool:
     """Ids come from hand-edited rows too, and go into paths and command lines."""
     return bool(_SESSION_ID.fullmatch(session_id))
-
-
-def is_program(process: psutil.Process, name: str) -> bool:
-    """By the name of its program or script, or of an installation laid out as `NAME/versions/VERSION/PROGRAM`."""
-    with contextlib.suppress(psutil.Error):
-        paths = (re.split(r"[\\/]", word.lower()) for word in (*process.cmdline()[:2], process.exe()))
-        return any(name in (path[-1].removesuffix(".exe"), *path[-4:-3]) for path in paths)
-    return False
-
-
-def processes(name: str) -> list[psutil.Process]:
-    """Other users' copies cannot be looked into, and hold no session of ours."""
-    return [process for process in psutil.process_iter() if is_program(process, name)]
-
-
-def held_files(process: psutil.Process) -> Iterator[PurePath]:
-    with contextlib.suppress(psutil.Error):
-        yield from (PurePath(file.path) for file in process.open_files())
 
 
 class Terminals:
@@ -52,28 +38,27 @@ class Terminals:
         self._left = self._showing.with_name("left")
 
     def open_sessions(self) -> set[str]:
-        running = processes(self._program)
-        paths = (path.as_posix() for process in running for path in held_files(process))
+        running = processes.named(self._program)
+        paths = (path.as_posix() for process in running for path in processes.held_files(process))
         found = {match[1] for path in paths if (match := self._held.search(path))}
-        for record in self._showing.glob("*"):
-            with contextlib.suppress(FileNotFoundError):
-                if record.name == _name_of(int(record.name.partition("-")[0])):
-                    found.add(record.read_text("ascii"))
-                else:
-                    record.unlink()
+        for record in self._showing.glob("[0-9]*"):
+            if session_id := _shown_in(record):
+                found.add(session_id)
+            elif files.age(files.stamp(record)) > _WRITE_SECONDS:
+                record.unlink(missing_ok=True)
         return found
 
     def heard(self, caller: Caller, session_id: str, is_subagent: Callable[[], object] = bool) -> None:
         """A person's program ran a hook for this session. The hook waits for this, so the usual case does little."""
-        if not (name := self._host_of(caller.pid)):
+        if not (program := self._host_of(caller.pid)):
             return
-        record = self._showing / name
-        before = record.read_text("ascii") if record.exists() else ""
+        record = self._showing / str(program.pid)
+        before = _shown_in(record)
         if before == session_id or is_subagent():
             return
         for folder in (self._showing, self._left):
             folder.mkdir(parents=True, exist_ok=True)
-        record.write_text(session_id, "ascii")
+        record.write_text(processes.note_of(program, session_id), "ascii")
         (self._left / session_id).unlink(missing_ok=True)
         if before:
             (self._left / before).touch()
@@ -81,18 +66,16 @@ class Terminals:
     def was_left(self, session_id: str) -> bool:
         return (self._left / session_id).exists()
 
-    def _host_of(self, pid: int) -> str:
+    def _host_of(self, pid: int) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error):
             for _ in range(_HOOK_DEPTH):
                 pid = psutil.Process(pid).ppid()
-                if is_program(psutil.Process(pid), self._program):
-                    return _name_of(pid)
-        return ""
+                if processes.is_program(parent := psutil.Process(pid), self._program):
+                    return parent
+        return None
 
 
-def _name_of(pid: int) -> str:
-    """Empty once the process is gone. The start time tells a reused pid apart."""
-    with contextlib.suppress(psutil.Error):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
-            return f"{pid}-{process.create_time():.0f}"
-    return ""
+def _shown_in(record: Path) -> str:
+    """The session that a record names, while its program runs."""
+    noted = processes.from_note(transcripts.read(record).decode(errors="replace"))
+    return noted[1] if noted else ""

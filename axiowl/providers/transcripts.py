@@ -80,6 +80,11 @@ def read(path: str | Path, offset: int = 0, length: int = -1) -> bytes:
         return b""
 
 
+def document(path: str | Path) -> Json:
+    """A file that is one JSON object."""
+    return record(read(path))
+
+
 class Progress(NamedTuple):
     records: list[Json]
     offset: int

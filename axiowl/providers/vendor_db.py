@@ -6,13 +6,14 @@ These calls block, so run them in a thread. Such files may hold credentials: sel
 import contextlib
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from axiowl.errors import AxiOwlError
 from axiowl.host import files
 
+T = TypeVar("T")
 _LOCK_SECONDS = 2.0
 _QUERY_SECONDS = 10.0
 """Some of these files reach gigabytes, and a thread cannot be cancelled."""
@@ -46,3 +47,17 @@ def columns(path: Path, table: str) -> set[str]:
 def stamp(path: Path) -> tuple[files.Stamp, files.Stamp]:
     """Changes with every commit, which in WAL mode leaves the main file as it was."""
     return files.stamp(path), files.stamp(f"{path}-wal")
+
+
+class Cache(Generic[T]):
+    """What `read(path)` gave for each database, until its next commit. What `read` raises passes, and is not kept."""
+
+    def __init__(self, read: Callable[[Path], T]) -> None:
+        self._read = read
+        self._known: dict[Path, tuple[object, T]] = {}
+
+    def get(self, path: Path) -> T:
+        now = stamp(path)  # before the read, so that a commit during it makes the next call read again
+        if not (known := self._known.get(path)) or known[0] != now:
+            known = self._known[path] = now, self._read(path)
+        return known[1]

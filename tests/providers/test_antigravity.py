@@ -8,7 +8,6 @@ import pytest
 from axiowl.providers.antigravity.edge import AntigravityEdge
 from axiowl.providers.antigravity.store import Store
 from axiowl.providers.base import Parcel
-from axiowl.providers.hook_delivery import carries
 from tests.rig.home import until
 from tests.rig.model import Action, call
 from tests.rig.vendors import fake_antigravity
@@ -60,7 +59,7 @@ def test_identity_and_transcripts_in_the_real_harness(app, home, model, monkeypa
     store = Store(home.path / ".gemini")
 
     def is_seen(conversation_id):
-        return any(carries(text, parcel) for text in store.incoming(store.find(conversation_id), message_id))
+        return any(parcel.is_in(text) for text in store.incoming(store.find(conversation_id), message_id))
 
     two.turn(f"What became of {message_id}?")
     two.turn(call("axiowl_send_message", to="mailbox", body=parcel.text))
@@ -167,6 +166,7 @@ def test_agy_is_resumed_only_when_that_reaches_the_same_conversation(cli, home, 
     set_switches(home, signed_out=False)
     home.run("release", waiting)
     home.reaches(waiting, "seen")
+    model.sees("after-sign-in")  # it is recorded before the model is asked
     assert len(model.turns_with("after-sign-in")) == 1 and "after-sign-in" not in json.dumps(headless_runs(home))
 
     # agy answers an id that it does not know by starting a new conversation. That is foreseen, or else reported.

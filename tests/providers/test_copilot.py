@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from axiowl.providers.copilot.store import parse_workspace
+from axiowl import envelope
+from axiowl.providers.copilot.store import Store, parse_workspace
 from tests.rig import plugin_checks as checks
 from tests.rig.home import until
 from tests.rig.model import call
@@ -172,3 +173,13 @@ def test_names_in_each_yaml_style(source, name):
 @given(st.text(alphabet="\"'\\|:\n xuUd80f").map(str.encode) | st.binary())
 def test_a_damaged_workspace_file_still_gives_text(data):
     assert all(value.encode().decode() == value for value in parse_workspace(b"name: " + data).values())
+
+
+def test_a_session_is_never_named_after_its_mail(tmp_path):
+    head, tail = envelope.wrap("```", "id-1", "boss", "mailbox", "claimed", "boss", "", False)
+    for session_id, name in (("mailed", f"{head}the body{tail}"), ("named", "Message from ops")):
+        (folder := tmp_path / "session-state" / session_id).mkdir(parents=True)
+        (folder / "events.jsonl").touch()
+        (folder / "workspace.yaml").write_text(f"name: {json.dumps(name)}\n")
+    titles = {found.session_id: found.title for found in Store(tmp_path).sessions()}
+    assert titles == {"mailed": "", "named": "Message from ops"}

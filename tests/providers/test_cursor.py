@@ -198,6 +198,7 @@ def test_a_closed_chat_is_resumed_only_where_and_as_its_user_left_it(cli, home, 
     set_switches(home, signed_out=False)
     home.run("release", late)
     home.reaches(late, "seen")
+    model.sees("after-sign-in")
     assert len(model.turns_with("after-sign-in")) == 1 and not model.turns_with("never")
 
 

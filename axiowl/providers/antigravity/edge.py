@@ -14,7 +14,7 @@ from anyio.to_thread import run_sync
 from axiowl.errors import AxiOwlError
 from axiowl.host import files
 from axiowl.model import Json, Reach, Sighting
-from axiowl.providers import hook_delivery, ledger, resumes
+from axiowl.providers import hook_delivery, ledger, processes, resumes
 from axiowl.providers.antigravity import setup, sidecars, store
 from axiowl.providers.antigravity.store import Conversation, Store
 from axiowl.providers.base import (
@@ -30,10 +30,10 @@ from axiowl.providers.base import (
     Verdict,
 )
 from axiowl.providers.bridge import Bridge
-from axiowl.providers.hook_delivery import NEXT_TURN, WAIT_FOR_HOOK, HookDelivery, carries
+from axiowl.providers.hook_delivery import NEXT_TURN, WAIT_FOR_HOOK, HookDelivery
 from axiowl.providers.resumes import NO_TRACE, SEEN, WILL_RESUME, Resume, Resumes
 from axiowl.providers.steps import Step, Wiring
-from axiowl.providers.terminals import Terminals, is_plain_id, processes
+from axiowl.providers.terminals import Terminals, is_plain_id
 from axiowl.providers.transcripts import text_at
 
 APP, CLI = "antigravity", "antigravity_cli"
@@ -155,7 +155,7 @@ class AntigravityEdge(Edge):
         if not is_plain_id(parcel.session_id):
             return False
         places = (Conversation(parcel.session_id, surface) for surface in store.SURFACES)
-        return any(carries(text, parcel) for place in places for text in self._store.incoming(place, parcel.message_id))
+        return any(parcel.is_in(text) for place in places for text in self._store.incoming(place, parcel.message_id))
 
     async def serve_bridge(self, bridge: Bridge) -> None:
         await self._sidecars.serve(bridge)
@@ -238,7 +238,7 @@ class AntigravityEdge(Edge):
 
     def _app_runs_without_sidecar(self) -> bool:
         has_index = any(each.surface == store.APP for each in self._store.conversations())
-        return has_index and self._sidecars.open_since() is None and bool(processes(APP))
+        return has_index and self._sidecars.open_since() is None and bool(processes.named(APP))
 
 
 def _surface_of(artifacts: str) -> str:

@@ -6,11 +6,8 @@ import os
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from axiowl.host.jsonc import Document, Node
 from axiowl.model import Json
 from axiowl.providers import ledger, transcripts
 from axiowl.providers.antigravity import sidecar
@@ -24,21 +21,8 @@ _EVENTS = ("PreInvocation", "Stop")
 """Never PreToolUse: its answer changes permissions."""
 
 
-@dataclass(frozen=True)
-class _Switch(JsonEntry):
-    """A sidecar's entry in config.json. The app adds its project's id to it, which leaves it ours and in place."""
-
-    def _exact(self, document: Document) -> Node | None:
-        def is_on(value: Any) -> bool:
-            return transcripts.value_at(value, "enabled") is True
-
-        return next((node for node in self._members(document) if is_on(document.value(node))), None)
-
-
 def steps(wiring: Wiring, gemini: Path, has_cli: bool) -> list[Step]:
     config = gemini / "config"
-    program, *arguments = wiring.command("mcp")
-    server = {"command": program, "args": arguments}
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     hooks = {
         event: [
@@ -47,7 +31,7 @@ def steps(wiring: Wiring, gemini: Path, has_cli: bool) -> list[Step]:
         for event in _EVENTS
     }
     found: list[Step] = [
-        JsonEntry(config / "mcp_config.json", ("mcpServers", "axiowl"), server, "the MCP server entry"),
+        JsonEntry(config / "mcp_config.json", ("mcpServers", "axiowl"), wiring.mcp_server(), "the MCP server entry"),
         JsonEntry(config / "hooks.json", ("axiowl",), hooks, "the hooks"),
     ]
     for folder in ("", *_sidecar_folders(config)):
@@ -74,8 +58,13 @@ def sidecar_steps(wiring: Wiring, gemini: Path, folder: str) -> list[Step]:
     config, summary = gemini / "config", f"the sidecar for {folder}" if folder else "the sidecar"
     return [
         OwnFile(config / "sidecars" / name / "sidecar.json", json.dumps(manifest, indent=2) + "\n", summary),
-        _Switch(config / "config.json", ("sidecars", name), {"enabled": True}, f"the switch of {summary}"),
+        JsonEntry(config / "config.json", ("sidecars", name), {"enabled": True}, f"the switch of {summary}", _is_on),
     ]
+
+
+def _is_on(switch: object) -> bool:
+    """The app adds its project's id to a sidecar's entry, which leaves it ours and in place."""
+    return transcripts.value_at(switch, "enabled") is True
 
 
 def _sidecar_folders(config: Path) -> list[str]:

@@ -12,6 +12,7 @@ from axiowl.providers.bridge import Bridge, BridgeError, BridgeLost
 from axiowl.providers.transcripts import text_at
 
 METHOD = "agentapi"
+_NOT_CONNECTED = Outcome(Verdict.NOT_SENT, "Antigravity's sidecar has not connected yet", untouched=True)
 _CALL_SECONDS = sidecar.AGENTAPI_SECONDS + 5
 _START_SECONDS = 45.0
 """The app takes about ten seconds to notice a new sidecar."""
@@ -49,17 +50,17 @@ class Sidecars:
         if "\0" in parcel.text:
             return Outcome(Verdict.REFUSED, "agentapi takes its text as an argument, which cannot hold a NUL character")
         if not self._bridges:
-            return Outcome(Verdict.NOT_SENT, "Antigravity's sidecar has not connected yet")
+            return _NOT_CONNECTED
         await parcel.begin(METHOD, "")
         if not (bridge := next((bridge for bridge in reversed(self._bridges) if not bridge.closed), None)):
-            return Outcome(Verdict.NOT_SENT, "Antigravity's sidecar has not connected yet")
+            return _NOT_CONNECTED
         try:
             params = {"conversation": parcel.session_id, "text": parcel.text}
             result = await bridge.call("send", params, timeout=_CALL_SECONDS)
         except (BridgeLost, BridgeError):
             return Outcome(Verdict.POSSIBLY_SENT, "Antigravity's sidecar did not say what became of it")
         if not result.get("started"):
-            return Outcome(Verdict.NOT_SENT, "Antigravity's sidecar cannot run agentapi", retry_in=60)
+            return Outcome(Verdict.NOT_SENT, "Antigravity's sidecar cannot run agentapi", retry_in=60, untouched=True)
         if result.get("conversation") != parcel.session_id:
             return Outcome(Verdict.POSSIBLY_SENT, "agentapi did not acknowledge it")
         return Outcome(Verdict.ACCEPTED, "agentapi acknowledged it")

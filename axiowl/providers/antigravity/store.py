@@ -14,7 +14,8 @@ from axiowl.providers.terminals import is_plain_id
 from axiowl.providers.transcripts import text_at
 from axiowl.providers.uris import local_path
 
-APP, IDE, CLI = SURFACES = ("antigravity", "antigravity-ide", "antigravity-cli")
+APP, CLI = "antigravity", "antigravity-cli"
+SURFACES = (APP, "antigravity-ide", CLI)
 HELD_WHILE_OPEN = r"/antigravity-cli/presence/([\w-]+)\.lock$"
 _COLUMNS = {"conversation_id", "title", "preview", "workspace_uris", "status", "killed", "project_id"}
 _COLUMNS |= {"parent_conversation_id", "app_data_dir"}
@@ -68,16 +69,14 @@ def folders_in(history: bytes) -> dict[str, str]:
 class Store:
     def __init__(self, gemini: Path) -> None:
         self.gemini = gemini
-        self._known: dict[str, tuple[object, list[Conversation]]] = {}
+        self._indexes = vendor_db.Cache(lambda index: self._rows(index.parent.name))
         self._history = transcripts.FileCache(lambda path: folders_in(transcripts.read(path)))
 
     def conversations(self) -> list[Conversation]:
         listed: dict[str, Conversation] = {}
         for surface in SURFACES:
-            stamp = vendor_db.stamp(self._index(surface))
-            if not (known := self._known.get(surface)) or known[0] != stamp:
-                known = self._known[surface] = stamp, self._rows(surface)
-            listed |= {found.id: found for found in known[1] if found.surface == surface or found.id not in listed}
+            rows = self._indexes.get(self._index(surface))
+            listed |= {found.id: found for found in rows if found.surface == surface or found.id not in listed}
         return self._placed([found for found in listed.values() if not found.parent])
 
     def find(self, conversation_id: str) -> Conversation | None:
@@ -107,14 +106,14 @@ class Store:
         return any((self.gemini / CLI / "conversations").glob(f"{conversation.id}.[dp]b"))
 
     def cli_is_unrestricted(self) -> bool:
-        settings = transcripts.record(transcripts.read(self.gemini / CLI / "settings.json"))
+        settings = transcripts.document(self.gemini / CLI / "settings.json")
         return settings.get("toolPermission") == "always-proceed" and settings.get("enableTerminalSandbox") is not True
 
     def _placed(self, found: list[Conversation]) -> list[Conversation]:
         """agy often leaves the index's folder empty. Its prompt history and its list of latest ones have it."""
         if all(each.folder or each.surface != CLI for each in found):
             return found
-        latest = transcripts.record(transcripts.read(self.gemini / CLI / "cache" / "last_conversations.json"))
+        latest = transcripts.document(self.gemini / CLI / "cache" / "last_conversations.json")
         folders = {text_at(latest, folder): folder for folder in latest}
         folders |= self._history.get(self.gemini / CLI / "history.jsonl") or {}
         return [each._replace(folder=each.folder or folders.get(each.id, "")) for each in found]

@@ -32,9 +32,8 @@ class _StateEntry(JsonEntry):
 
 
 def steps(config: Path, state_file: Path, wiring: Wiring) -> list[Step]:
-    command, *arguments = wiring.command("mcp")
     # Without alwaysLoad the model sees only the tools' names, until it searches for them.
-    server = {"type": "stdio", "command": command, "args": arguments, "alwaysLoad": True}
+    server = {"type": "stdio", **wiring.mcp_server(), "alwaysLoad": True}
     rules = [
         JsonItem(config / "settings.json", ("permissions", "allow"), f"mcp__axiowl__{tool}", f"the approval of {tool}")
         for tool in APPROVED_TOOLS
@@ -45,7 +44,7 @@ def steps(config: Path, state_file: Path, wiring: Wiring) -> list[Step]:
 def findings(config: Path) -> list[Finding]:
     """From the user's settings alone: a project's or an administrator's may say the same."""
     path = config / "settings.json"
-    inbound = transcripts.text_at(transcripts.record(transcripts.read(path)), "crossSessionInbound")
+    inbound = transcripts.text_at(transcripts.document(path), "crossSessionInbound")
     if inbound not in ("hold", "refuse"):
         return []
     problem = f"Claude Code is set to {inbound} every message from another session."
@@ -54,7 +53,7 @@ def findings(config: Path) -> list[Finding]:
 
 def is_trusted(state_file: Path, folder: str) -> bool:
     """Whether the user has accepted Claude Code's trust prompt for this very folder."""
-    state = transcripts.record(transcripts.read(state_file))
+    state = transcripts.document(state_file)
     return transcripts.value_at(state, "projects", Path(folder).as_posix(), "hasTrustDialogAccepted") is True
 
 

@@ -17,7 +17,7 @@ from axiowl.model import Json, Reach, Sighting
 from axiowl.providers import bridge_delivery, headless, resumes, transcripts
 from axiowl.providers.base import Edge, EdgeHost, Outcome, Parcel, Rating, Support, ToolCall, Verdict
 from axiowl.providers.bridge import Bridge, BridgeError, BridgeLost
-from axiowl.providers.bridge_delivery import BUSY, find_strangers, instance_of, opening
+from axiowl.providers.bridge_delivery import BUSY, find_strangers, instance_of
 from axiowl.providers.copilot import setup, store
 from axiowl.providers.copilot.store import Session, Store
 from axiowl.providers.steps import Step, Wiring
@@ -31,6 +31,10 @@ _HEADLESS = ("--output-format", "json")
 _NAME_CHARACTERS = 100
 _EXTENSION_START_SECONDS = 15.0
 _OWN_PROVIDER = "COPILOT_PROVIDER_BASE_URL"
+_MAY_MOVE = (
+    "the session last used a model provider of its user's own, and a resume might send it to GitHub's "
+    f"unless `axiowl setup` is first run with {_OWN_PROVIDER} set"
+)
 _MODEL_VARIABLES = (
     "COPILOT_OFFLINE",
     "COPILOT_MODEL",
@@ -100,7 +104,7 @@ class CopilotEdge(Edge):
             return await self._resumes.confirm(parcel, self._watcher(parcel))
         instance, offset = parcel.mark.split()
         log = await run_sync(transcripts.since, self._store.events(parcel.session_id), int(offset))
-        if store.holds_message(log.records, opening(parcel)):
+        if store.holds_message(log.records, parcel.opening):
             return resumes.SEEN
         # The log lags by about 0.1 s, so only an orderly end proves that nothing is missing from it.
         ends = (event["type"] for event in log.records if event.get("type") in ("session.shutdown", "session.resume"))
@@ -211,16 +215,15 @@ class CopilotEdge(Edge):
         return self._resumes.seen_as(seen._replace(is_open=True))
 
     async def _resume(self, parcel: Parcel, found: Session) -> Outcome:
-        goes_to_github = _OWN_PROVIDER not in self.host.environment() and not parcel.released
-        if goes_to_github and await run_sync(self._store.used_own_provider, found.session_id):
-            why = "the session last used a model provider of its user's own, and a resume might send it to GitHub's"
-            how = f"Its user can open it, or run `axiowl setup` with {_OWN_PROVIDER} set"
-            return Outcome(Verdict.HELD, f"{why}. {how} and then `axiowl release {parcel.message_id}`")
+        goes_to_github = _OWN_PROVIDER not in self.host.environment()
+        may_move = goes_to_github and await run_sync(self._store.used_own_provider, found.session_id)
         # Not --session-id, which would make a new session of a wrong id. Copilot restores the mode by itself, and
         # never carries allow-all over to a resume.
         arguments = [f"--resume={found.session_id}", *_HEADLESS]
         was_left = self._cleared(found.session_id).exists()
-        resume = resumes.Resume(arguments, found.folder, parcel.text.encode(), False, was_left)
+        resume = resumes.Resume(
+            arguments, found.folder, parcel.text.encode(), False, was_left, _MAY_MOVE if may_move else ""
+        )
         return await self._resumes.deliver(parcel, self.host.program(), resume, self._watcher(parcel))
 
     def _watcher(self, parcel: Parcel) -> Callable[[], bool]:
@@ -230,7 +233,7 @@ class CopilotEdge(Edge):
         def look() -> bool:
             nonlocal offset, is_seen
             events, offset = transcripts.since(path, offset, parcel.message_id.encode())
-            is_seen = is_seen or store.holds_message(events, opening(parcel))
+            is_seen = is_seen or store.holds_message(events, parcel.opening)
             return is_seen
 
         return look

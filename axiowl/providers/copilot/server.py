@@ -3,28 +3,21 @@
 import re
 from collections.abc import Mapping
 
-from anyio.abc import Process
-from anyio.streams.buffered import BufferedByteReceiveStream
-
 from axiowl.host import children
 from axiowl.providers import rpc
 
 
-class _Framed:
+class _Framed(rpc.Pipes):
     """Messages behind a `Content-Length` header."""
 
-    def __init__(self, process: Process) -> None:
-        assert process.stdin and process.stdout
-        self._stdin, self._stdout = process.stdin, BufferedByteReceiveStream(process.stdout)
-
     async def send(self, message: bytes) -> None:
-        await self._stdin.send(b"Content-Length: %d\r\n\r\n%b" % (len(message), message))
+        await self.stdin.send(b"Content-Length: %d\r\n\r\n%b" % (len(message), message))
 
     async def receive(self) -> bytes:
-        length = re.search(rb"Content-Length: (\d{1,9})", await self._stdout.receive_until(b"\r\n\r\n", 65536))
+        length = re.search(rb"Content-Length: (\d{1,9})", await self.stdout.receive_until(b"\r\n\r\n", 65536))
         if not length or int(length[1]) > rpc.MAX_MESSAGE_BYTES:
             raise ConnectionError("a message has no usable length")
-        return await self._stdout.receive_exactly(int(length[1]))
+        return await self.stdout.receive_exactly(int(length[1]))
 
 
 async def rename(program: str, env: Mapping[str, str], session_id: str, name: str) -> None:

@@ -17,8 +17,7 @@ def cleared_folder(root: StateRoot) -> Path:
 
 
 def steps(folder: Path, wiring: Wiring) -> list[Step]:
-    command, *arguments = wiring.command("mcp")
-    server = {"type": "local", "command": command, "args": arguments, "tools": ["*"]}
+    server = {"type": "local", **wiring.mcp_server(), "tools": ["*"]}
     config = {"endpoint": wiring.root.endpoint, "cleared": str(cleared_folder(wiring.root))}
     extension = bridge.script("axiowl.providers.copilot", "extension.js", config)
     hook = {

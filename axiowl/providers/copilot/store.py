@@ -134,12 +134,14 @@ class Store:
 def _read_workspace(path: str) -> tuple[str, str, str]:
     fields = parse_workspace(transcripts.read(path, 0, _WORKSPACE_BYTES))
     title = fields.get("name") or fields.get("summary", "")
+    if title.startswith("Message from ") and "Message ID: " in title:
+        title = ""  # its first prompt was mail, and a name goes into lists and logs
     return title[:1000], fields.get("cwd", ""), fields.get("client_name", "")
 
 
 def _read_openings(path: str) -> dict[str, float]:
     openings = {}
-    for session_id, entry in transcripts.record(transcripts.read(path)).items():
+    for session_id, entry in transcripts.document(path).items():
         with contextlib.suppress(ValueError, OverflowError, OSError):
             openings[session_id] = datetime.fromisoformat(transcripts.text_at(entry, "openedAt")).timestamp()
     return openings

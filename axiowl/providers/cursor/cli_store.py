@@ -95,7 +95,7 @@ class CliStore:
         return next((self.stored(place).root for place in places if os.path.isdir(place)), "")
 
     def is_unrestricted(self, stored: Stored) -> bool:
-        config = transcripts.record(transcripts.read(self.folders[0] / "cli-config.json"))
+        config = transcripts.document(self.folders[0] / "cli-config.json")
         no_approvals = stored.runs_everything or config.get("approvalMode") == "unrestricted"
         return no_approvals and value_at(config, "sandbox", "mode") != "enabled"
 

@@ -16,7 +16,7 @@ _LISTED_AT_MOST = 200
 _TIMEOUT = 30.0
 _LOOK_AGAIN = 15.0
 """Each look starts the editor's command line, which is Electron."""
-_NOT_SHOWN = Outcome(Verdict.NOT_SENT, "no Cursor window has this chat's folder open", _LOOK_AGAIN)
+_NOT_SHOWN = Outcome(Verdict.NOT_SENT, "no Cursor window has this chat's folder open", _LOOK_AGAIN, untouched=True)
 
 
 def is_offered(home: Path, env: Mapping[str, str]) -> bool:

@@ -28,7 +28,7 @@ from axiowl.providers.base import (
 from axiowl.providers.cursor import desktop, setup, tickets
 from axiowl.providers.cursor.cli_store import HELD_WHILE_OPEN, CliChat, CliStore, places
 from axiowl.providers.cursor.editor_store import EditorChat, EditorStore, user_folder
-from axiowl.providers.hook_delivery import NEXT_TURN, WAIT_FOR_HOOK, HookDelivery, carries
+from axiowl.providers.hook_delivery import NEXT_TURN, WAIT_FOR_HOOK, HookDelivery
 from axiowl.providers.resumes import NO_TRACE, SEEN, WILL_RESUME, Resume, Resumes
 from axiowl.providers.steps import Step, Wiring
 from axiowl.providers.terminals import Terminals, is_plain_id
@@ -110,7 +110,8 @@ class CursorEdge(Edge):
 
     async def deliver(self, parcel: Parcel) -> Outcome:
         if outcome := await self._hooks.deliver(parcel):
-            self._following[parcel.session_id] = parcel.message_id
+            if outcome.verdict is Verdict.ACCEPTED:
+                self._following[parcel.session_id] = parcel.message_id
             return outcome
         now = await self.probe(parcel.session_id)
         if not now:
@@ -158,7 +159,7 @@ class CursorEdge(Edge):
     def _is_seen(self, parcel: Parcel) -> bool:
         stores = (self._cli, self._editor) if parcel.method != resumes.METHOD else (self._cli,)
         turns = (text for store in stores for text in store.user_turns(parcel.session_id, parcel.message_id))
-        return any(carries(text, parcel) for text in turns)
+        return any(map(parcel.is_in, turns))
 
     async def hook(self, call: HookCall) -> None:
         chat_id = text_at(call.payload, "conversation_id")

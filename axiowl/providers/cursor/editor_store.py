@@ -5,16 +5,14 @@ each workspace's own file. The newer wins, field by field. Any value may be TEXT
 """
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import Json
-from axiowl.providers import terminals, vendor_db
-from axiowl.providers.transcripts import FileCache, read, record, text_at, value_at
-from axiowl.providers.uris import local_path
+from axiowl.providers import editors, processes, terminals, vendor_db
+from axiowl.providers.transcripts import FileCache, record, text_at, value_at
 
 
 class EditorChat(NamedTuple):
@@ -26,11 +24,7 @@ class EditorChat(NamedTuple):
 
 
 def user_folder(home: Path, env: Mapping[str, str]) -> Path:
-    if sys.platform == "win32":
-        return Path(env.get("APPDATA") or home / "AppData" / "Roaming") / "Cursor" / "User"
-    if sys.platform == "darwin":
-        return home / "Library" / "Application Support" / "Cursor" / "User"
-    return Path(env.get("XDG_CONFIG_HOME") or home / ".config") / "Cursor" / "User"
+    return editors.data_home(home, env) / "Cursor" / "User"
 
 
 def chat_from(header: object, folder: str = "") -> EditorChat:
@@ -49,16 +43,16 @@ class EditorStore:
     def __init__(self, user: Path) -> None:
         self.user = user
         self._database = user / "globalStorage" / "state.vscdb"
-        self._folders = FileCache(lambda path: local_path(text_at(record(read(path)), "folder")))
-        self._known: dict[Path, tuple[object, list[tuple[str, EditorChat]]]] = {}
+        self._folders = FileCache(editors.folder_in)
+        self._indexes = vendor_db.Cache(self._read_index)
 
     def chats(self) -> dict[str, EditorChat]:
         found: list[tuple[str, EditorChat]] = []
         for database in self.user.glob("workspaceStorage/*/state.vscdb"):
             with contextlib.suppress(AxiOwlError):  # one damaged workspace must not hide the others
-                found += self._index(database)
+                found += self._indexes.get(database)
         merged: dict[str, EditorChat] = {}
-        for chat_id, new in found + self._index(self._database):
+        for chat_id, new in found + self._indexes.get(self._database):
             old = merged.get(chat_id, new)
             merged[chat_id] = new._replace(title=new.title or old.title, folder=new.folder or old.folder)
         return merged
@@ -81,14 +75,11 @@ class EditorStore:
         if not self._database.exists():
             return False
         database = self._database.resolve()
-        return any(database in terminals.held_files(process) for process in terminals.processes("cursor"))
+        return any(database in processes.held_files(process) for process in processes.named("cursor"))
 
-    def _index(self, database: Path) -> list[tuple[str, EditorChat]]:
-        stamp = vendor_db.stamp(database)
-        if not (known := self._known.get(database)) or known[0] != stamp:
-            chats = self._read_global() if database == self._database else self._read_workspace(database)
-            known = self._known[database] = stamp, [chat for chat in chats if terminals.is_plain_id(chat[0])]
-        return known[1]
+    def _read_index(self, database: Path) -> list[tuple[str, EditorChat]]:
+        chats = self._read_global() if database == self._database else self._read_workspace(database)
+        return [chat for chat in chats if terminals.is_plain_id(chat[0])]
 
     def _read_workspace(self, database: Path) -> Iterator[tuple[str, EditorChat]]:
         for chat_id, header in listed(self._value(database, "ItemTable", "composer.composerData")):

@@ -5,12 +5,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from axiowl.errors import AxiOwlError
-from axiowl.host.jsonc import Document, JsonError
 from axiowl.model import Json
-from axiowl.providers import ledger, transcripts
+from axiowl.providers import transcripts
 from axiowl.providers.base import Finding
-from axiowl.providers.file_steps import JsonEntry, JsonItem
+from axiowl.providers.file_steps import JsonEntry, JsonItem, value_in
 from axiowl.providers.hook_delivery import HOOK_TIMEOUT
 from axiowl.providers.steps import APPROVED_TOOLS, Step, Wiring
 
@@ -32,18 +30,13 @@ class _SchemaVersion(JsonEntry):
         others = any(not _is_ours(hook) for listed in hooks.values() if isinstance(listed, list) for hook in listed)
         await super().undo()
         if others and not await self.is_done():
-            ledger.undo(self.path, self._keep)
-
-    def _keep(self, data: bytes | None, notes: ledger.Notes) -> bytes | None:
-        return self._apply(data, {})
+            self.leave_in_place()
 
 
 def steps(wiring: Wiring, home: Path, cli_config: Path | None) -> list[Step]:
     hooks = home / ".cursor" / "hooks.json"
-    program, *arguments = wiring.command("mcp")
-    server = {"command": program, "args": arguments}
     found: list[Step] = [
-        JsonEntry(home / ".cursor" / "mcp.json", ("mcpServers", "axiowl"), server, "the MCP server entry"),
+        JsonEntry(home / ".cursor" / "mcp.json", ("mcpServers", "axiowl"), wiring.mcp_server(), "the MCP server entry"),
         _SchemaVersion(hooks, ("version",), 1, "the version that hooks need"),
     ]
     for event, options in _HOOKS.items():
@@ -68,11 +61,7 @@ def findings(home: Path) -> list[Finding]:
 
 
 def _hooks_in(path: Path) -> Json:
-    try:
-        document = Document(transcripts.read(path).decode(errors="replace"))
-    except JsonError as error:
-        raise AxiOwlError("bad_file", f"{path}, {error}.", "Correct that, then run this again.") from None
-    hooks = document.value(node) if (node := document.find(("hooks",))) else None
+    hooks = value_in(path, ("hooks",))
     return hooks if isinstance(hooks, dict) else {}
 
 

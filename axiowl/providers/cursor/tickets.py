@@ -38,7 +38,7 @@ class Tickets:
     def redeem(self, call: ToolCall) -> str:
         """The chat that made this call, or an empty string. It must not yield between the check and the spending."""
         path = self._path(call.arguments.get(ARGUMENT))
-        issued = transcripts.record(transcripts.read(path))
+        issued = transcripts.document(path)
         use = _digest([call.caller.pid, call.arguments])
         if issued.get("tool") != call.tool or issued.get("spent_in") == self._broker or issued.get("use", use) != use:
             return ""
