@@ -44,7 +44,7 @@ async def one_round(homes, owls, brokers, servers, messages):
     await checked(rate, first, 0, *homes.values())
     flood = (cpu(brokers) - before[0]) / total, (cpu(servers) - before[1]) / total
 
-    # With each message and each report in a packet of its own, as in a large fleet.
+    # With each message in a packet of its own, as in a large fleet.
     before, latencies = cpu(servers), []
     for number in range(SINGLES):
         origin, target = nodes[number % len(nodes)], nodes[(number + 1) % len(nodes)]

@@ -77,6 +77,7 @@ def test_each_step_that_can_fail_says_so_and_mail_waits(home, other_home, sshd):
     (home.path / ".ssh" / "config").write_text("UserKnownHostsFile none\nStrictHostKeyChecking no\n")
     assert fails(home, "host key", "host_key_unknown")["fingerprint"] == ssh.fingerprint(sshd.host_key)
     assert "Accepted" not in sshd.log()
+    assert "host_key_unknown" in home.json("send", "--to", "who@front", "--body", "x", status=3)["error"]["message"]
     waiting = home.send("op@front", "patient")
     assert "host_key_unknown" in home.json("status", waiting)["reason"]
 
@@ -224,3 +225,19 @@ def test_a_closed_gate_opens_no_connection_and_nothing_falls_back(home, other_ho
 
     home.run("config", "set", "remote.enabled", "false")
     until(lambda: not sshd.sessions())
+
+
+def test_two_nodes_that_dial_each_other_keep_one_name_each(home, other_home, sshd):
+    ssh.link(home, sshd)
+    home.run("create", "--provider", "mailbox", "--name", "private")
+    with contextlib.closing(ssh.Sshd(home)) as back:
+        flags = *back.flags(), "--host-key", ssh.fingerprint(back.host_key)
+        other_home.run("node", "add", "--id", "twin", *flags)
+        assert "as node laptop" in other_home.json("node", "verify", "--id", "twin", status=4)["error"]["message"]
+        other_home.run("node", "remove", "--id", "twin")
+        other_home.run("node", "add", "--id", "laptop", *flags)
+        other_home.run("node", "verify", "--id", "laptop")
+        there, here = home.send("mailbox@front", "there"), other_home.send("private@laptop", "here")
+        assert soak.drain(home, "private", 1)[0].from_node == home.json("list", "nodes")["node_id"] == "front"
+        soak.drain(other_home, "mailbox", 1)
+        home.reaches(there, "seen"), other_home.reaches(here, "seen")
