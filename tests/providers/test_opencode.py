@@ -29,7 +29,7 @@ def result_of(model, session, words):
     return result
 
 
-def test_identity_dialogs_crashes_and_depth(opencode, home, model):
+def test_identity_clears_dialogs_crashes_and_depth(opencode, home, model):
     # The same server under another name, whose calls the plugin does not stamp.
     unstamped = {"type": "local", "command": [sys.executable, "-m", "axiowl", "mcp"]}
     rules = {"*": "ask", "task": "allow", "copy_*": "allow", "bash": {"*": "ask", "echo *": "allow"}}
@@ -48,12 +48,21 @@ def test_identity_dialogs_crashes_and_depth(opencode, home, model):
     spent = json.loads(calls[-1]["function"]["arguments"])
     assert spent["axiowl_call"]
 
-    session.prompt("/new")
+    # A subagent's view clears nothing, but a new session begun from there clears its root.
+    session.terminal.press("C-x", "Down")
+    session.shows("Parent")
+    home.reaches(home.send(first, "behind the subagent"), "seen")
+    until(lambda: model.turns_with("behind the subagent") and session.is_idle())
+    home.run("broker", "stop")  # so no broker sees the clear, and the next gets a call before its plugin has dialled
+    session.terminal.press("C-x", "n")
     session.begin("second")
-    home.run("broker", "stop")  # so the call reaches the next broker before its plugin has dialled
     assert checks.writes_as(home, session, "after new") == session.id != first
     assert session.id in result_of(model, session, call("bash", command="echo $OPENCODE_SESSION_ID", description="Id"))
-    home.reaches(home.send("first", "PING:off-screen"), "replied")
+    held = home.send("first", "PING:off-screen")
+    assert "cleared" in home.reaches(held, "held")["reason"] and not model.turns_with("PING:off-screen")
+    assert checks.row_of(home, first)["reach"] == "on_resume"
+    home.run("release", held)
+    home.reaches(held, "replied")
     assert checks.sender_of(home, "PONG:off-screen") == first == model.sees("PING:off-screen").session
 
     # The first session's stamp, replayed word for word, is refused. On a stamped call it is overwritten.
@@ -61,6 +70,16 @@ def test_identity_dialogs_crashes_and_depth(opencode, home, model):
     session.prompt(call("axiowl_send_message", **spent))
     assert checks.sender_of(home, "before new") == session.id
     until(session.is_idle)
+
+    # Showing it again ends the hold, and a switch clears nothing.
+    held = home.send(first, "back on screen")
+    home.reaches(held, "held")
+    session.switch_to(first)
+    session.shows(held)
+    session.switch_to(session.id)
+    until(lambda: held not in session.terminal.screen())
+    home.reaches(home.send(first, "after a switch"), "seen")
+    assert checks.row_of(home, first)["reach"] == "wakes_now"
 
     session.prompt(call("bash", command="touch approved", description="Touch"))
     checks.mail_waits_behind_a_dialog(home, model, session, "Permission required")
@@ -70,6 +89,15 @@ def test_identity_dialogs_crashes_and_depth(opencode, home, model):
     # Only messaging is approved beforehand.
     session.prompt(call("axiowl_rename_agent", to="first", name="unasked"))
     session.shows("Permission required")
+    session.terminal.press("Escape")
+    until(session.is_idle)
+
+    # A clear outlasts OpenCode.
+    session.prompt("/clear")
+    session.shows("Ask anything")
+    session.close()
+    held = home.send(session.id, "after the exit")
+    assert "cleared" in home.reaches(held, "held", timeout=120)["reason"] and not model.turns_with("after the exit")
 
 
 def test_mode_is_kept_and_a_closed_session_is_resumed_with_care(opencode, home, model):

@@ -24,6 +24,7 @@ PROVIDER = "opencode_cli"
 _PLUGIN = "plugin"
 _STAMP = "axiowl_call"
 _UNDONE = "its user has undone turns that a message would delete for good, so it waits for their next turn or /redo"
+_CLEARED = "its user cleared this conversation, so mail for it is held"
 _VOUCH_SECONDS = 5.0
 """A call may be what started the broker, and then arrives before the plugin has dialled."""
 _CLOCK_SLACK_MS = 3_600_000
@@ -43,6 +44,7 @@ class OpenCodeEdge(Edge):
         self._resumes = resumes.Resumes(host, "opencode", program.session_in)
         self._redial = bridge_delivery.Redial()
         self._hosts = Hosts()
+        self._cleared = setup.cleared_folder(host.root)
 
     @property
     def _store(self) -> Store:
@@ -61,6 +63,9 @@ class OpenCodeEdge(Edge):
         if not (found := await run_sync(self._store.session, parcel.session_id)):
             return Outcome(Verdict.REFUSED, "OpenCode has no such session, or it is a subagent's")
         route = await self._route(found)
+        if route.plugin and not parcel.released and self._is_cleared(found, route):
+            how = f"run `axiowl release {parcel.message_id}` to have it run unseen, with all that the session may do"
+            return Outcome(Verdict.HELD, f"{_CLEARED}. Its user can open it, or {how}")
         if waits_for := self._waits_for(found, route):
             return Outcome(Verdict.NOT_SENT, waits_for)
         if parcel.method not in ("", _PLUGIN if route.plugin else resumes.METHOD):
@@ -149,7 +154,15 @@ class OpenCodeEdge(Edge):
             return headless.BUSY
         return route.waits_for or (_UNDONE if session.has_undone else "")
 
+    def _is_cleared(self, session: Session, route: Route) -> bool:
+        """Another terminal may still be showing what one has cleared."""
+        return not route.is_shown and (self._cleared / session.session_id).exists()
+
     def _sighting(self, session: Session, route: Route) -> Sighting:
+        if self._is_cleared(session, route):
+            return Sighting(
+                PROVIDER, session.session_id, session.title, session.folder, Reach.ON_RESUME, False, _CLEARED
+            )
         reach = Reach.NEXT_TURN if session.has_undone else Reach.WAKES_NOW if route.plugin else Reach.ON_RESUME
         waits_for = self._waits_for(session, route) or ("" if route.plugin else resumes.WILL_RESUME)
         return Sighting(PROVIDER, session.session_id, session.title, session.folder, reach, route.is_open, waits_for)
@@ -167,7 +180,8 @@ class OpenCodeEdge(Edge):
                 return Outcome(Verdict.NOT_SENT, "the session is being opened", retry_in=0)
             rules = known
         arguments, unrestricted = program.resume_arguments(session, settings), program.is_unrestricted(rules)
-        resume = resumes.Resume(arguments, session.folder, parcel.text.encode(), unrestricted, session.is_archived)
+        was_left = session.is_archived or self._is_cleared(session, Route())
+        resume = resumes.Resume(arguments, session.folder, parcel.text.encode(), unrestricted, was_left)
         is_seen = partial(self._store.holds_message, session.session_id, parcel.message_id, opening(parcel))
         return await self._resumes.deliver(parcel, path, resume, is_seen)
 

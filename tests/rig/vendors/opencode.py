@@ -23,7 +23,9 @@ function freeze({ file }) {
 }
 export const Door = async ({ client }) => {
   openDoor(process.pid, async (method, options) =>
-    method === "freeze" ? void setTimeout(freeze, 50, options) : (await client.session[method](options)).data);
+    method === "freeze" ? void setTimeout(freeze, 50, options)
+    : method === "publish" ? (await client.tui.publish(options)).data
+    : (await client.session[method](options)).data);
   return {};
 };
 """
@@ -61,6 +63,10 @@ class OpenCodeSession(Session):
 
     def api(self, method, **options):
         return side_door.knock(self.vendor.home, self.terminal.pid, method, options)
+
+    def switch_to(self, session_id):
+        """Show another session, by the same step as picking it under /sessions."""
+        self.api("publish", body={"type": "tui.session.select", "properties": {"sessionID": session_id}})
 
     def is_idle(self):
         return self.id not in self.api("status")
