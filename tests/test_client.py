@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -21,7 +22,7 @@ async def test_tasks_share_a_client_and_keep_their_order_through_a_repair(home, 
         await asyncio.gather(*(owl.send("mailbox", str(n), sender=sender) for n, sender in enumerate(senders)))
         assert [mail.body for mail in await owl.inbox()] == list(map(str, range(1000)))
         assert await owl.inbox() == []
-    assert home.json("status")["endpoint"].startswith("tcp") == (tcp == "true")
+    assert home.json("status")["endpoint"].startswith("tcp") == (tcp == "true" or os.name == "nt")
 
 
 async def test_two_readers_never_share_a_message(owl):

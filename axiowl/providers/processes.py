@@ -11,14 +11,18 @@ from axiowl.host import children
 
 _DRIFT_SECONDS = 2
 """A start time may be derived from the boot time, which moves a little as the clock is corrected."""
+_UNREADABLE = (psutil.Error, OSError)
+"""psutil passes on the errors that it does not know, and one odd process must not hide all the others."""
 
 
 def is_program(process: psutil.Process, name: str) -> bool:
     """By the name of its program or script, or of an installation laid out as `NAME/versions/VERSION/PROGRAM`."""
-    with contextlib.suppress(psutil.Error):
-        paths = (re.split(r"[\\/]", word.lower()) for word in (*process.cmdline()[:2], process.exe()))
-        return any(name in (path[-1].removesuffix(".exe"), *path[-4:-3]) for path in paths)
-    return False
+    words = []
+    with contextlib.suppress(*_UNREADABLE):
+        words += process.cmdline()[:2]
+        words.append(process.exe())
+    paths = (re.split(r"[\\/]", word.lower()) for word in words)
+    return any(name in (path[-1].removesuffix(".exe"), *path[-4:-3]) for path in paths)
 
 
 def named(name: str) -> list[psutil.Process]:
@@ -27,7 +31,7 @@ def named(name: str) -> list[psutil.Process]:
 
 
 def held_files(process: psutil.Process) -> Iterator[PurePath]:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*_UNREADABLE):
         yield from (PurePath(file.path) for file in process.open_files())
 
 
