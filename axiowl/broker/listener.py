@@ -77,7 +77,8 @@ async def _stop_when_unreachable(core: Core, paths: list[str]) -> None:
 
 
 def _socket_path(root: StateRoot) -> str:
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        raise NotImplementedError
     path = root.join("run", "broker.sock")
     if len(os.fsencode(path)) > _SOCKET_PATH_BYTES or "\n" in path:
         folder = f"/tmp/axiowl-{os.getuid()}"
