@@ -20,6 +20,7 @@ from axiowl.providers.headless import BUSY, HeadlessTurns
 from axiowl.providers.terminals import is_plain_id
 
 METHOD = "headless"
+LEFT = "its user cleared this conversation or left it for another"
 WILL_RESUME = "the session is closed, so it will be resumed headless"
 SEEN = Outcome(Verdict.SEEN, "it is in the session's own record")
 NO_TRACE = Outcome(Verdict.POSSIBLY_SENT, "it was handed over, but the session's record does not show it")
@@ -139,7 +140,7 @@ class Resumes:
     def _cautions(self, parcel: Parcel, resume: Resume) -> list[str]:
         cautions = [resume.caution] if resume.caution else []
         if resume.was_left:
-            cautions.append("its user cleared this conversation or left it for another")
+            cautions.append(LEFT)
         if resume.unrestricted and not self._host.settings.wake_unrestricted:
             cautions.append("the session would resume with no sandbox and no approvals (wake_unrestricted)")
         return [] if parcel.released else cautions

@@ -14,10 +14,10 @@ from anyio import to_thread
 
 from axiowl.providers.base import EdgeHost, Outcome, Parcel, Verdict
 from axiowl.providers.codex import threads, waking
-from axiowl.providers.codex.departures import LEFT
 from axiowl.providers.codex.presence import Place, Presence
 from axiowl.providers.codex.servers import NoServer, Server, Servers
 from axiowl.providers.codex.threads import Status, Thread, Turn
+from axiowl.providers.resumes import LEFT
 from axiowl.providers.rpc import NoAnswer, RpcError
 from axiowl.providers.transcripts import text_at
 
@@ -26,6 +26,7 @@ QUEUE, STEER = "queue", "steer"
 PAUSED_ELSEWHERE = "the thread is open in another app, and takes no mail between an interrupt and its user's next turn"
 SUBAGENT = "this thread is a subagent; write to its root thread"
 _BUSY = "the session is busy"
+_RELEASE_AS_IT_WAS = "`axiowl release`, which resumes it even if it was cleared or has no sandbox and no approvals"
 _KNOWN_ERRORS = {
     "unknown variant": "this Codex is too old to take queued messages; update it",
     "config.toml": "Codex cannot load its config.toml",
@@ -96,7 +97,7 @@ class Courier:
         except (RpcError, NoAnswer, NoServer) as error:  # none of these comes from past `begin`
             is_archived = isinstance(error, RpcError) and threads.says(error, "is archived")
             if is_archived and not parcel.released:
-                return Outcome(Verdict.HELD, f"{explain(error)}. Then open it, or run `axiowl release`")
+                return Outcome(Verdict.HELD, f"{explain(error)}. Then open it, or run {_RELEASE_AS_IT_WAS}")
             return Outcome(Verdict.NOT_SENT, explain(error))
         if parcel.session_id in self._presence.locked():
             return Outcome(Verdict.NOT_SENT, "the thread is open in another app, and has not had its first turn")

@@ -27,7 +27,6 @@ from axiowl.providers.transcripts import text_at
 
 log = logging.getLogger(__name__)
 
-LEFT = "its user cleared this conversation or left it for another"
 _LOG, _STATE = "logs_2.sqlite", "state_5.sqlite"
 _TERMINALS = 1000
 """How many are remembered, the latest first. Nothing says when one has quit."""
@@ -87,7 +86,7 @@ class Departures:
         """Read what Codex has written since the last call, and save what has been learnt."""
         async with self._busy:
             if not self._is_restored:
-                self._restore(transcripts.record(await to_thread.run_sync(transcripts.read, self._path)))
+                self._restore(await to_thread.run_sync(transcripts.document, self._path))
             try:
                 await self._read_history()
                 await self._read_log()

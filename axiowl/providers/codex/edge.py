@@ -10,10 +10,10 @@ from axiowl.host import files
 from axiowl.model import Reach, Sighting
 from axiowl.providers.base import Edge, EdgeHost, Finding, Outcome, Parcel, Rating, Support, ToolCall
 from axiowl.providers.codex import delivery, mcp_entry, threads
-from axiowl.providers.codex.departures import LEFT
 from axiowl.providers.codex.presence import Place, Presence
 from axiowl.providers.codex.servers import NoServer, Server, Servers
 from axiowl.providers.codex.threads import Thread
+from axiowl.providers.resumes import LEFT
 from axiowl.providers.rpc import NoAnswer, RpcError
 from axiowl.providers.steps import Step, Wiring
 from axiowl.providers.transcripts import text_at

@@ -22,10 +22,8 @@ _SERVERS, _NAME = "mcp_servers", "axiowl"
 
 
 def table(wiring: Wiring) -> Json:
-    program, *arguments = wiring.command("mcp")
     return {
-        "command": program,
-        "args": arguments,
+        **wiring.mcp_server(),
         # Codex gives a server almost no environment, and this one may have to start the broker.
         "env_vars": ["CODEX_HOME"],
         # Otherwise a real model has to search for the reply tool.

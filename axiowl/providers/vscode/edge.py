@@ -58,7 +58,8 @@ class NativeChatEdge(VsCodeEdge):
                 await parcel.begin(_METHOD, str(target.path))
                 landed = (await self._handoffs.act_in(target, "send", {"text": parcel.text}))["landed"]
         except NotNow as refusal:
-            return Outcome(Verdict.NOT_SENT, str(refusal), _RETRY_SECONDS if refusal.wait in PASSING else None)
+            retry_in = _RETRY_SECONDS if refusal.wait in PASSING else None
+            return Outcome(Verdict.NOT_SENT, str(refusal), retry_in, untouched=True)
         except (BridgeLost, BridgeError):
             return Outcome(Verdict.POSSIBLY_SENT, "the VS Code window failed or closed during the handoff")
         unknown = Outcome(Verdict.POSSIBLY_SENT, "it was submitted, and was not then seen in the chat")
