@@ -8,7 +8,7 @@ import _thread
 import os
 import sys
 
-from axiowl.client.dial import dumps, reach, refusal
+from axiowl.client.dial import dumps, reach, refusal, unreachable
 from axiowl.errors import AxiOwlError
 from axiowl.host.paths import StateRoot
 
@@ -22,8 +22,7 @@ def run(peer: str | None) -> int:
         try:
             connection = reach(StateRoot(), {"role": "relay", "peer": peer})
         except AxiOwlError as error:
-            _print(dumps({"error": error.as_json()}).encode() + b"\n")
-            raise
+            _fail(error)
         _thread.start_new_thread(_send_input, (connection,))
         while data := connection.recv(_BYTES):
             _print(data)
@@ -31,9 +30,16 @@ def run(peer: str | None) -> int:
             last_line = data[start:] if start or last_line.endswith(b"\n") else (last_line + data)[:_BYTES]
     except OSError:
         pass  # either end has gone
+    if not last_line:
+        _fail(unreachable(StateRoot(), "The broker hung up."))
     if last_line.startswith(_ERROR) and last_line.endswith(b"\n"):
         raise refusal(last_line)
     return 0
+
+
+def _fail(error: AxiOwlError) -> "NoReturn":
+    _print(dumps({"error": error.as_json()}).encode() + b"\n")
+    raise error
 
 
 def _print(data: bytes) -> None:
@@ -49,3 +55,8 @@ def _send_input(connection: _socket.socket) -> None:
         connection.sendall(b'\n{"type":"bye"}\n')
     except OSError:
         return
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn

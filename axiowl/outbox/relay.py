@@ -157,6 +157,10 @@ def store_of(db: sqlite3.Connection, node: str) -> str:
     return row[0] if row else ""
 
 
+def nodes_with(db: sqlite3.Connection, store: str) -> list[str]:
+    return [node for (node,) in db.execute("SELECT node FROM peers WHERE store = ?", (store,))]
+
+
 def change_store(txn: Transaction, node: str, store: str, reason: str) -> bool:
     """All that the old store had or may have had becomes uncertain. Returns whether to call this again."""
     where = "lane > ? AND lane < ? AND phase != '' AND (phase IN ('attempt', 'far') OR phase = 'doubt' AND mark != '')"

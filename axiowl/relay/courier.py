@@ -37,14 +37,15 @@ class _Flight:
         self.blocked_by = ""
         """Why the far node takes no more for now. Meanwhile only the first frame is sent again."""
         self.resend_at = self.ping_at = math.inf
-        self.pinged = False
+        self.ping = 0
+        """The first ping since the last answer. An earlier one's pong says nothing of this lane."""
         self.silence, self.pause = _FIRST_SILENCE, _FIRST_PAUSE
 
     def expect(self, now: float) -> None:
         self.ping_at = min(self.ping_at, now + self.silence)
 
     def advance(self, now: float) -> None:
-        self.pinged, self.silence, self.ping_at = False, _FIRST_SILENCE, now + _FIRST_SILENCE
+        self.ping, self.silence, self.ping_at = 0, _FIRST_SILENCE, now + _FIRST_SILENCE
         self.pause = _FIRST_PAUSE
         if self.blocked_by:
             self.blocked_by, self.resend_at = "", now
@@ -55,6 +56,7 @@ class Courier:
         self._station, self._outbox, self._node, self._carrier = station, station.outbox, node, carrier
         self._flights: dict[str, _Flight] = {}
         self._stirred: dict[str, None] = {}
+        self._pings = 0
         self._has_reports = True
         self._unnoted: set[str] = set()
         self._woken = asyncio.Event()
@@ -112,10 +114,17 @@ class Courier:
             flight.pause = min(flight.pause * 2, _LONGEST_PAUSE)
             self._woken.set()
 
-    def on_pong(self) -> None:
+    def on_return(self) -> None:
+        """The node is back, so there is no need to sit out a long silence."""
         for flight in self._flights.values():
-            if flight.pinged:
-                flight.pinged, flight.resend_at = False, self._now()
+            if flight.ping:
+                flight.silence, flight.ping_at = _FIRST_SILENCE, min(flight.ping_at, self._now() + 1)
+        self._woken.set()
+
+    def on_pong(self, number: int) -> None:
+        for flight in self._flights.values():
+            if 0 < flight.ping <= number:
+                flight.ping, flight.resend_at = 0, self._now()
                 self._woken.set()
 
     async def run(self) -> None:
@@ -142,6 +151,7 @@ class Courier:
 
     async def _notice_silence(self) -> None:
         now, pinged = self._now(), False
+        self._pings += 1
         for lane, flight in [each for each in self._flights.items() if each[1].ping_at <= now]:
             if lane == _REPORTS:
                 is_open = bool(self._unnoted)
@@ -149,13 +159,13 @@ class Courier:
                 is_open = await self._outbox.write(partial(relay.give_up_late, lane=lane), sync=False)
             if is_open:
                 flight.silence = min(flight.silence * 2, _LONGEST_SILENCE)
-                flight.pinged, flight.ping_at, pinged = True, now + flight.silence, True
+                flight.ping, flight.ping_at, pinged = flight.ping or self._pings, now + flight.silence, True
             elif flight.waits:
                 flight.ping_at = math.inf
             else:
                 del self._flights[lane]
         if pinged and (carrier := self._carrier()):
-            carrier.send([{"type": "ping"}])
+            carrier.send([{"type": "ping", "number": self._pings}])
 
     async def _round(self, carrier: Carrier) -> None:
         now = self._now()
@@ -206,7 +216,7 @@ class Courier:
         if due := await self._outbox.read(relay.reports_due, self._node):
             self._has_reports = True
             self._unnoted = {message.id for message in due}
-            carrier.send([frames.state("report", message, self._station.store) for message in due], keep=True)
+            carrier.send([frames.state("report", message, self._station.store) for message in due])
             self._flight(_REPORTS).expect(self._now())
 
     def _flight(self, lane: str) -> _Flight:

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import anyio
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _REREAD_SECONDS = 60
 """News of a change to the bucket can be lost."""
+_LATE_SECONDS = 1.0
 _ENTRY = frames.Shape(
     "the node's entry",
     protocol=frames.whole,
@@ -96,8 +97,13 @@ class Fleet:
 
     def adopt(self, link: Link) -> None:
         link.trouble = self.trouble
-        if self._bus and link.node in self._entries and not self._reading.locked():
-            self._station.tasks.spawn(self._meet, self._bus, link.node)
+
+        async def meet() -> None:
+            async with self._reading:
+                if self._bus and link.node in self._entries and not link.carrier():
+                    await self._meet(self._bus, link.node)
+
+        self._station.tasks.spawn(meet)
 
     async def join(self, wanted: Membership) -> None:
         """Nothing is kept unless the server takes this node."""
@@ -144,13 +150,12 @@ class Fleet:
         assert self.membership
         bus = await _bus_for(self.membership)
         self._station.check_gate()
-        live, kept = packets.Assembler["Packet"](), packets.Assembler["Packet"]()
         bus.on_trouble = self._on_node_trouble
         async with bus.open(self._other_servers), anyio.create_task_group() as group:
             try:
                 self._other_servers = bus.other_servers or self._other_servers
                 await bus.prepare()
-                await bus.listen(lambda packet: self._receive(bus, live, [packet]))
+                await bus.listen()
                 await self._put(bus)
                 self._bus = bus
                 await self._read_directory(bus, everyone=True)
@@ -158,8 +163,8 @@ class Fleet:
                 connected()
                 group.start_soon(self._follow_directory, bus)
                 group.start_soon(self._keep_published, bus)
-                async for arrived in bus.mail():
-                    await self._receive(bus, kept, arrived)
+                group.start_soon(self._receive, bus, bus.live())
+                await self._receive(bus, bus.mail())
             finally:
                 await self._disconnect(bus)
         raise AssertionError("the mail never ends")
@@ -174,7 +179,7 @@ class Fleet:
                 await bus.put(self._entry(bus))
 
     def _on_trouble(self, trouble: AxiOwlError | None) -> None:
-        if str(trouble) != str(self.trouble):
+        if not trouble or str(trouble) != str(self.trouble):
             facts = {"node_id": self.name, "error": trouble and trouble.as_json()}
             self._station.outbox.record(EVENTS, "fleet_down" if trouble else "fleet_up", facts)
         self.trouble = trouble
@@ -267,16 +272,18 @@ class Fleet:
             link.close()
             link.found(error)
 
-    async def _receive(self, bus: "Bus", assembler: "packets.Assembler[Packet]", arrived: "list[Packet]") -> None:
-        by_node: dict[str, list[Packet]] = defaultdict(list)
-        for packet in arrived:
-            by_node[packet.node].append(packet)
-        nodes = self._station.nodes.rows
-        if any(node not in nodes and node not in ("", self.name) for node in by_node):
-            await self._read_directory(bus, everyone=True)
-        async with anyio.create_task_group() as group:
-            for node, its in by_node.items():
-                group.start_soon(self._receive_from, bus, assembler, node, its)
+    async def _receive(self, bus: "Bus", source: "AsyncIterator[list[Packet]]") -> None:
+        """The packets that come together share a commit, whichever nodes they are from."""
+        assembler = packets.Assembler["Packet"]()
+        async for arrived in source:
+            by_node: dict[str, list[Packet]] = defaultdict(list)
+            for packet in arrived:
+                by_node[packet.node].append(packet)
+            if by_node.keys() - self._station.nodes.rows.keys() - {"", self.name}:
+                await self._read_directory(bus, everyone=True)
+            async with anyio.create_task_group() as group:
+                for node, its in by_node.items():
+                    group.start_soon(self._receive_from, bus, assembler, node, its)
 
     async def _receive_from(
         self, bus: "Bus", assembler: "packets.Assembler[Packet]", node: str, arrived: "list[Packet]"
@@ -293,11 +300,11 @@ class Fleet:
                     done.append(packet)
                     lines, finished = assembler.add(node, packet.data, packet)
                     done[-1:] = finished
-                    batch += self._aged(lines, packet)
+                    batch += _aged(lines, self._age(packet))
             # The frames of a node that has since left, or closed its gate, are still its last word.
             route = link.carrier() or _Route(bus, node, "")
             with self._noting_faults(node):
-                if not await link.receive(route, batch):
+                if not await link.receive(route, batch, is_late=self._age(arrived[0]) > _LATE_SECONDS):
                     return
             if not arrived[0].receipt and link.carrier() and (link.trouble or not link.row.last_seen_at):
                 link.found(None)
@@ -305,13 +312,8 @@ class Fleet:
             for packet in done:
                 bus.acknowledge(packet)
 
-    def _aged(self, lines: list[bytes], packet: "Packet") -> Iterator[Json]:
-        """Time spent in the stream counts against a message's time left."""
-        age = max(0.0, time.time() + self._servers_lead - packet.stored_at) if packet.stored_at else 0.0
-        for frame in map(frames.parse, lines):
-            if type(left := frame.get("time_left")) in (int, float):
-                frame["time_left"] = max(0.0, left - age)  # type: ignore[operator]
-            yield frame
+    def _age(self, packet: "Packet") -> float:
+        return max(0.0, time.time() + self._servers_lead - packet.stored_at) if packet.stored_at else 0.0
 
     @contextlib.contextmanager
     def _noting_faults(self, node: str) -> Iterator[None]:
@@ -324,3 +326,11 @@ class Fleet:
 async def _bus_for(member: Membership) -> "Bus":
     bus: Bus = (await anyio.to_thread.run_sync(membership.import_carrier)).Bus(member)
     return bus
+
+
+def _aged(lines: list[bytes], age: float) -> Iterator[Json]:
+    """Time spent in the stream counts against a message's time left."""
+    for frame in map(frames.parse, lines):
+        if type(frame.get("time_left")) in (int, float):
+            frame["time_left"] = max(0.0, frame["time_left"] - age)
+        yield frame

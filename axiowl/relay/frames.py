@@ -121,8 +121,8 @@ _FRAMES = _frames(
     wait=_REFUSAL | {"provider": word, "session": session},
     call={"id": uuid, "op": word, "arguments": (_object, {})},
     result={"id": uuid, "result": (lambda value: True, None), "error": (_object, None)},
-    ping={},
-    pong={},
+    ping={"number": (whole, 0)},
+    pong={"number": (whole, 0)},
     changed={},
     bye={},
 )

@@ -93,6 +93,7 @@ class Link:
             self._lose_touch()
         elif was and not trouble:
             self.roster.show(reachable=True)
+            self.courier.on_return()
         self.courier.stir()
         cells["last_error"] = f"{trouble.code}: {trouble.message}"[:500] if trouble else ""
         if not trouble:
@@ -150,10 +151,11 @@ class Link:
         with contextlib.suppress(AxiOwlError):  # the next lookup that needs them asks again
             await self.list_agents(scan)
 
-    async def receive(self, carrier: Carrier, batch: Iterable[Json]) -> bool:
+    async def receive(self, carrier: Carrier, batch: Iterable[Json], *, is_late: bool = False) -> bool:
         """Act on frames, and answer them once that is on disk. False if the disk would not take it.
 
-        Raises, after acting on those before it, at a frame that makes no sense.
+        Raises, after acting on those before it, at a frame that makes no sense. If the frames are late, the node may
+        have gone off since, so the answers are worth keeping for it.
         """
         await self._station.desk.refresh()
         self.check_open()
@@ -167,7 +169,7 @@ class Link:
             fault = error
         is_stored = await self._store(carrier, by_type, answers)
         if answers:
-            carrier.send(answers, keep=True)
+            carrier.send(answers, keep=is_late)
         for frame in by_type["wait"]:
             self.courier.on_wait(frame)
         for frame in by_type["call"]:
@@ -178,9 +180,9 @@ class Link:
         if by_type["changed"]:
             self._station.tasks.spawn(self.follow_agents)
         if by_type["ping"]:
-            carrier.send([{"type": "pong"}])
-        if by_type["pong"]:
-            self.courier.on_pong()
+            carrier.send([by_type["ping"][-1] | {"type": "pong"}])
+        for frame in by_type["pong"]:
+            self.courier.on_pong(frame["number"])
         if fault:
             raise fault
         if by_type["bye"]:

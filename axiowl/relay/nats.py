@@ -11,7 +11,7 @@ import os
 import random
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from datetime import datetime
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -41,10 +41,10 @@ from axiowl.text import one_line
 _SECONDS = 5
 _PULL_PACKETS, _PULL_SECONDS = 64, 4
 _PACKET_BYTES = 512 * 2**10
-_UNSENT_BYTES = 4 * 2**20
+_UNSENT_BYTES, _LIVE_BYTES = 4 * 2**20, 64 * 2**20
 _GETS_AT_ONCE = 32
 _NANO = 10**9
-_NO_STREAM, _NO_CONSUMER, _NO_MESSAGE, _NOT_ENABLED = 10059, 10014, 10037, (10039, 10076)
+_NO_STREAM, _NO_CONSUMER, _NO_MESSAGE, _NO_CLUSTER, _NOT_ENABLED = 10059, 10014, 10037, 10074, (10039, 10076)
 _STREAMS = {
     STREAM: {"subjects": [f"{MAIL}.*.*"], "retention": "workqueue", "max_age": 7 * 86_400 * _NANO},
     # A key-value bucket, but with no roll-up header, by which any member could empty it.
@@ -89,11 +89,12 @@ class Bus:
         self.on_trouble: Callable[[str, AxiOwlError], None] = lambda node, error: None
         self._membership = membership
         self._client = Client()
-        self._server = ""
+        self._server, self._is_connecting = "", True
         self._inbox = f"{inbox_of(self.name)}.{os.urandom(8).hex()}"
         self._unsent: list[tuple[str, bytes, str]] = []
-        self._unsent_bytes = 0
-        self._posted, self._has_room = asyncio.Event(), asyncio.Event()
+        self._live: list[Packet] = []
+        self._unsent_bytes = self._live_bytes = 0
+        self._posted, self._has_room, self._has_live = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._fault: asyncio.Future[AxiOwlError] = asyncio.get_running_loop().create_future()
 
     @property
@@ -112,7 +113,10 @@ class Bus:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._watch)
                 group.start_soon(self._write)
-                await self._api("INFO")
+                try:
+                    await self._api("INFO")
+                except errors.NoRespondersError:
+                    raise self._no_jetstream() from None
                 yield
                 group.cancel_scope.cancel()
         except* (AxiOwlError, errors.Error, OSError) as faults:
@@ -121,6 +125,7 @@ class Bus:
                 first = first.exceptions[0]
             raise self._translate(first) from None
         finally:
+            self._fail(ConnectionAbortedError())
             self._unsent_bytes = 0
             self._has_room.set()
             with anyio.move_on_after(1, shield=True), contextlib.suppress(Exception):
@@ -129,11 +134,11 @@ class Bus:
     async def create_streams(self, replicas: int | None = None) -> None:
         """Those that are missing."""
         for name, config in _STREAMS.items():
-            copies = replicas or (3 if self.other_servers else 1)
-            if not await self._api(f"STREAM.INFO.{name}", missing=_NO_STREAM):
-                await self._api(
-                    f"STREAM.CREATE.{name}", {"name": name, "storage": "file", "num_replicas": copies, **config}
-                )
+            if await self._api(f"STREAM.INFO.{name}", missing=_NO_STREAM):
+                continue
+            create, config = f"STREAM.CREATE.{name}", {"name": name, "storage": "file", **config}
+            if not await self._api(create, config | {"num_replicas": replicas or 3}, missing=_NO_CLUSTER):
+                await self._api(create, config | {"num_replicas": 1})
 
     async def prepare(self) -> None:
         """Make this node's consumer, and the streams too where the server lets a node do that."""
@@ -143,6 +148,7 @@ class Bus:
             "filter_subject": subject,
             "ack_policy": "explicit",
             "ack_wait": 15 * _NANO,
+            "max_deliver": 10,  # a part of a frame whose other parts were lost is never acknowledged
         }
         create = f"CONSUMER.CREATE.{STREAM}.{self.name}.{subject}", {"stream_name": STREAM, "config": config}
         has_bucket = await self._api(f"STREAM.INFO.{BUCKET_STREAM}", missing=_NO_STREAM)
@@ -179,9 +185,12 @@ class Bus:
             self._has_room.clear()
             await self._has_room.wait()
 
-    async def listen(self, on_live: Callable[[Packet], Awaitable[None]]) -> None:
+    async def listen(self) -> None:
         async def live(message: Msg) -> None:
-            await on_live(Packet(self._sender(message, LIVE), message.data))
+            if self._live_bytes < _LIVE_BYTES:  # what is dropped is sent again
+                self._live.append(Packet(self._sender(message, LIVE), message.data))
+                self._live_bytes += len(message.data) + 256
+                self._has_live.set()
 
         async def news(message: Msg) -> None:
             self.news.set()
@@ -189,6 +198,14 @@ class Bus:
         await self._client.subscribe(f"{LIVE}.{self.name}.*", cb=live)
         await self._client.subscribe(f"{NEWS}.*", cb=news)
         await self._client.subscribe(f"{self._inbox}.*.*", cb=self._on_answer)
+
+    async def live(self) -> AsyncIterator[list[Packet]]:
+        """Whatever has come straight from other nodes."""
+        while True:
+            await self._has_live.wait()
+            self._has_live.clear()
+            packets, self._live, self._live_bytes = self._live, [], 0
+            yield packets
 
     async def mail(self) -> AsyncIterator[list[Packet]]:
         """Whatever has arrived from the consumer. The next pull is under way while the caller commits."""
@@ -291,17 +308,20 @@ class Bus:
                 with contextlib.suppress(Exception):
                     await self._client.close()
             else:
-                self._fault = asyncio.get_running_loop().create_future()
+                self._is_connecting = False
                 return
         raise next((each for each in failures if each.code != "node_unreachable"), failures[0])
 
     def _options(self) -> Json:
         async def on_error(error: Exception) -> None:
-            if not self._fault.done() and not isinstance(error, errors.SlowConsumerError):
-                self._fault.set_result(self._translate(error))
+            if self._is_connecting:
+                raise error  # or nats-py 2.17 tries a server that refuses for two minutes, whatever it is told
+            if not isinstance(error, errors.SlowConsumerError):
+                self._fail(error)
 
         async def on_close() -> None:
-            await on_error(self._client.last_error or ConnectionResetError("the connection was closed"))
+            if not self._is_connecting:
+                self._fail(self._client.last_error or ConnectionResetError("the connection was closed"))
 
         membership = self._membership
         try:
@@ -326,8 +346,12 @@ class Bus:
             "closed_cb": on_close,
         }
 
+    def _fail(self, error: Exception) -> None:
+        if not self._fault.done():
+            self._fault.set_result(self._translate(error))
+
     async def _watch(self) -> None:
-        raise await self._fault
+        raise await asyncio.shield(self._fault)
 
     def _queue(self, subject: str, data: bytes, reply: str) -> None:
         if not self._fault.done():
@@ -360,8 +384,12 @@ class Bus:
 
     def _refused(self, error: Json) -> AxiOwlError:
         if error.get("err_code") in _NOT_ENABLED:
-            return self._translate(errors.NoRespondersError())
+            return self._no_jetstream()
         return self._unreachable(f"JetStream says: {error.get('description')}")
+
+    def _no_jetstream(self) -> AxiOwlError:
+        hint = "Start it with JetStream (`nats-server -js`), and enable JetStream for this account."
+        return AxiOwlError("no_jetstream", f"{self._server} has no JetStream.", hint)
 
     def _unreachable(self, why: str) -> AxiOwlError:
         text = f"The fleet's server {self._server} cannot be used: {one_line(why, 300)}."
@@ -371,9 +399,6 @@ class Bus:
         words, server = one_line(str(error).removeprefix("nats: "), 300).strip("'"), self._server
         if isinstance(error, AxiOwlError):
             return error
-        if isinstance(error, errors.NoRespondersError):
-            hint = "Start it with JetStream (`nats-server -js`), and enable JetStream for this account."
-            return AxiOwlError("no_jetstream", f"{server} has no JetStream.", hint)
         if isinstance(error, errors.SecureConnWantedError | ssl.SSLError):
             hint = (
                 "Give a private authority's certificate with --ca. On a network that you trust, --no-tls does without."

@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 
 from axiowl.errors import AxiOwlError
-from axiowl.model import LOCAL, Agent, Json, iso
+from axiowl.model import LOCAL, MAILBOX, Agent, Json, iso
 from axiowl.outbox import relay
 from axiowl.outbox.message import Phase
 from axiowl.outbox.transaction import EVENTS, Transaction
@@ -68,15 +68,20 @@ class Remote:
         """Whether a row on another node can be used with no word from that node."""
         if not (link := self.links.get(agent.node_id)):
             return True
-        return not self._is_unsettled(link) and (not by_title or self._registry.key(agent) in link.roster.steady)
+        is_steady = self._registry.key(agent) in link.roster.steady or (
+            agent.provider == MAILBOX and not link.carrier()
+        )
+        return not self._is_unsettled(link) and (not by_title or is_steady)
 
     def explain(self, node: str, missing: AxiOwlError) -> AxiOwlError:
         """The error for a name that was not found on another node."""
         link = self.links.get(node)
         carrier = link and link.carrier()
         if link and (not carrier or (link.trouble and carrier.method == NATS)):
-            missing.hint = f"Node {node} could not be asked. {link.unreachable().message} {link.unreachable().hint}"
-        elif carrier and (carrier.dialled_in or carrier.method == NATS):
+            why = link.unreachable()
+            text = f"{missing.message.removesuffix('.')} as far as is known here, and node {node} could not be asked."
+            return AxiOwlError(missing.code, f"{text} {why.code}: {why.message}", why.hint, **missing.details)
+        if carrier and (carrier.dialled_in or carrier.method == NATS):
             missing.hint += f" Node {node} offers only agents that wrote here or that `axiowl registry expose` named."
         return missing
 
@@ -158,13 +163,14 @@ class Remote:
         """Serve a node that has dialled in. `peer` is its name, where the operator has fixed that."""
         try:
             if (line := await stream.first_line()) is None:
-                stream.close()
-                return
+                raise frames.bad("no hello came")
             await self.station.desk.refresh()
             self.station.check_gate()
             hello = frames.read_hello(frames.parse(line))
             stream.store = hello["store"]
-            link = await self._admit(checked_node_id(peer or hello["node"]), hello, is_fixed=bool(peer))
+            name = checked_node_id(peer or await self._dialled_as(stream.store) or hello["node"])
+            self._check_one_name(name, stream.store)
+            link = await self._admit(name, hello, is_fixed=bool(peer))
             stream.send([self._hello()])
             await self._attach(link, stream, hello)
         except AxiOwlError as error:
@@ -231,9 +237,10 @@ class Remote:
         ssh = await anyio.to_thread.run_sync(importlib.import_module, "axiowl.relay.ssh")
         await self.station.desk.refresh()
         link.check_open()
-        stream: Stream
-        async with ssh.dial(link.row, self.ssh_agent, self._hello()) as (stream, hello):
+        async with ssh.dial(link.row, self.ssh_agent, self._hello()) as (dialled, hello):
+            stream: Stream = dialled
             stream.store = hello["store"]
+            self._check_one_name(link.node, stream.store)
             await self._attach(link, stream, hello)
             connected()
             self.station.tasks.spawn(link.follow_agents, True)
@@ -242,8 +249,22 @@ class Remote:
     async def _attach(self, link: Link, stream: Stream, hello: Json) -> None:
         await link.attach(stream)
         link.version = hello["version"]
+        link.roster.steady.clear()  # it could not say what changed while it was away
         if not stream.dialled_in or not link.row.is_dialled:
             link.found(None, own_name=hello["node"].lower())
+
+    async def _dialled_as(self, store: str) -> str | None:
+        """A node that we dial keeps our name for it when it dials us."""
+        named = await self.station.outbox.read(relay.nodes_with, store)
+        return next((node for node in named if node in self._nodes.rows and self._nodes.rows[node].is_dialled), None)
+
+    def _check_one_name(self, node: str, store: str) -> None:
+        """Under two names, a machine's answers would come back on the wrong link."""
+        for other in self.links.values():
+            if other.node != node and any((each.method, each.store) == (SSH, store) for each in other.carriers):
+                where = self._config.settings.node_id
+                text = f"That machine is already linked to {where} as node {other.node}, so it cannot be {node} too."
+                raise AxiOwlError("wrong_node", text, f"Use the one name on {where}. A node can have aliases.")
 
     async def _admit(self, node: str, hello: Json, is_fixed: bool) -> Link:
         if hello["store"] == self.station.store:

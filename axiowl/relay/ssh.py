@@ -17,7 +17,7 @@ from axiowl.relay.stream import Stream
 from axiowl.text import one_line
 from axiowl.wire.connection import Connection
 
-_CONNECT_SECONDS = 20
+_CONNECT_SECONDS, _LINGER_SECONDS = 20, 3
 _UNREAD_BYTES = 128 * 2**20
 _KNOWN_HOSTS = {
     "UserKnownHostsFile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
@@ -108,6 +108,9 @@ async def dial(node: Node, agent: str, hello: Json) -> AsyncIterator[tuple[Strea
         if session.fault:
             raise session.fault
     finally:
+        if session.fault:  # the server drops what it has not passed on when the connection ends, our reason with it
+            with anyio.move_on_after(_LINGER_SECONDS, shield=True):
+                await session.channel.wait_closed()
         connection.close()
 
 

@@ -78,9 +78,11 @@ class Stream:
             if self._has_ended:
                 break
             held = self._connection.splitter.held
-            if await self._next_event(_PING_SECONDS) or held != self._connection.splitter.held:
+            if await self._next_event(_PING_SECONDS):
                 continue
-            if (silences := silences + 1) > _PINGS_UNANSWERED:
+            # While a long frame is coming in, the far end's own pings are behind it, so it needs ours.
+            silences = silences + 1 if held == self._connection.splitter.held else 0
+            if silences > _PINGS_UNANSWERED:
                 return AxiOwlError("node_unreachable", f"Node {link.node} stopped answering.")
             self.send([{"type": "ping"}])
         return said[0] if said else AxiOwlError("node_unreachable", f"The link to node {link.node} was closed.")

@@ -1,8 +1,10 @@
 """The parts of a running broker, wired together, and the party on whose behalf an operation runs."""
 
 import asyncio
+import contextlib
 import importlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,3 +120,5 @@ class Party:
     lent: set[str] = field(default_factory=set)
     asked: set[str] = field(default_factory=set)
     """Questions that it has sent and is about to wait for."""
+    turn: Callable[[], contextlib.AbstractAsyncContextManager[object]] = contextlib.nullcontext
+    """Held while a page of mail is fetched for it, so that one connection builds one at a time."""
