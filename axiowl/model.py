@@ -30,7 +30,6 @@ class State(StrEnum):
 
 
 DEAD = frozenset({State.FAILED, State.EXPIRED, State.CANCELLED})
-ARRIVED = frozenset({State.AT_PROVIDER, State.SEEN, State.REPLIED})
 TROUBLE = frozenset({State.FAILED, State.EXPIRED, State.UNCERTAIN, State.HELD})
 """Reaching one of these after the receipt earns the sender a notice."""
 

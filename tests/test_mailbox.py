@@ -4,13 +4,15 @@ import hashlib
 import json
 import os
 import re
+import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.rig.home import until
+from tests.rig.home import AXIOWL, until
 from tests.rig.model import reply_arguments
+from tests.rig.terminal import Terminal
 
 
 def test_the_receipt_claims_only_the_handoff_and_the_message_arrives(home):
@@ -144,6 +146,28 @@ def test_a_batch_answers_each_line_as_it_comes(home):
             batch.stdin.flush()
             assert json.loads(batch.stdout.readline())["line"] == number
     assert batch.returncode == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it sends a signal")
+def test_an_interrupted_batch_reports_all_that_it_sent(home):
+    (home.project / "lines").write_text('{"to":"mailbox","body":"x"}\n' * 150_000)
+    with home.start("send", "--batch", "lines", "--json") as batch:
+        batch.stdout.readline()
+        batch.send_signal(signal.SIGINT)
+        reported = 1 + len(batch.stdout.readlines())
+    assert batch.returncode == 130 and home.json("status")["counts"]["waiting"] == reported < 150_000
+
+
+@pytest.mark.needs("tmux")
+@pytest.mark.skipif(os.name != "posix", reason="it needs tmux")
+def test_on_a_terminal_an_ask_shows_progress_and_each_reply_as_it_comes(home, owl):
+    owl.create("mailbox", "quick")
+    owl.create("mailbox", "slow")
+    terminal = Terminal(home, [*AXIOWL, "ask", "--to", "quick", "--to", "slow", "--body", "q"])
+    owl.reply(owl.inbox("quick", wait=60)[0], "the first answer")
+    terminal.shows("the first answer")
+    terminal.shows("1/2 replied; waiting for slow")
+    assert "warning" in owl.send("mailbox", "x", sender="slow", receipt_for="mistyped")
 
 
 def test_cancel_expiry_purge_and_limit(home):

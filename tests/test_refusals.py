@@ -42,6 +42,9 @@ def test_every_refusal(home, puppets):
         (3, "remote_disabled", "send", "--to", "far@front", "--body", "x"),
         (3, "unsupported", *SEND, "--body", "x", "--method", "nonesuch"),
         (3, "unsupported", "rename", "one", "new"),
+        (2, "bad_request", "rename", "mailbox", "other"),
+        (2, "bad_request", *SEND, "--body", "x", "--timeout", "5s"),
+        (2, "name_taken", "create", "--provider", "mailbox", "--name", "AxiOwl"),
         (2, "not_a_mailbox", "inbox", "--as", "one"),
         (2, "name_taken", "create", "--provider", "mailbox", "--name", "TWIN"),
     ]

@@ -7,7 +7,7 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.model import Json
 from axiowl.pipeline.graph import own_fault
-from axiowl.pipeline.send import read_send
+from axiowl.pipeline.send import MAX_TARGETS, Result, Send, read_send
 from axiowl.providers.base import Caller
 from axiowl.service import reading
 from axiowl.service.core import Core, Party
@@ -37,7 +37,7 @@ class ApiSession:
             request = decode(line)
             op, number = request.get("op"), request.get("id")
             if type(number) is not int or type(op) is not str:
-                raise AxiOwlError("bad_request", "A request needs an `id` and an `op`.", "Use axiowl.AsyncClient.")
+                raise _not_a_request()
             if op == "abandon":
                 self._abandon(request.get("call"))
             elif op in WAITS:
@@ -48,6 +48,9 @@ class ApiSession:
                 if op == "send" and "asking" not in request:
                     sends.append(read_send(request, self._party.caller, partial(self._finish, number, size)))
                     continue
+                if op == "send_many":
+                    sends += self._read_many(number, size, request.get("sends"))
+                    continue
                 if sends:  # keep the order in which they came
                     self._core.pipeline.submit(sends)
                     sends = []
@@ -56,6 +59,22 @@ class ApiSession:
             self._core.pipeline.submit(sends)
         if self._calls > _CALLS_IN_HAND or self._bytes > _BYTES_IN_HAND:
             self._connection.hold_reading(True)
+
+    def _read_many(self, number: int, size: int, requests: object) -> list[Send]:
+        """Sends to one target each, which stand alone and are answered together."""
+        if not isinstance(requests, list) or not 0 < len(requests) <= MAX_TARGETS or {*map(type, requests)} != {dict}:
+            raise _not_a_request()
+        left = len(requests)
+
+        def done(_: Result) -> None:
+            nonlocal left
+            if not (left := left - 1):
+                results = (send.result or [] for send in sends)
+                answers = [{"error": r.as_json()} if isinstance(r, AxiOwlError) else r[0] for r in results]
+                self._finish(number, size, answers)
+
+        sends = [read_send(fields, self._party.caller, done) for fields in requests]
+        return sends
 
     async def _call(self, number: int, size: int, request: Json) -> None:
         self._finish(number, size, await self._perform(request))
@@ -121,3 +140,7 @@ class ApiSession:
 
     async def _leave_soon(self) -> None:
         reading.leave(self._core, self._party)
+
+
+def _not_a_request() -> AxiOwlError:
+    return AxiOwlError("bad_request", "That is not a request.", "Use axiowl.AsyncClient.")

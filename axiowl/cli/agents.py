@@ -94,7 +94,7 @@ async def add_agent(
     name: Annotated[str, typer.Option(help="Its display name.")],
     provider: Annotated[str, typer.Option(help="As `list providers` names it.")],
     session_id: Annotated[str, typer.Option(help="The provider's id for the session.")],
-    alias: Annotated[list[str] | None, typer.Option(help="Another name for it. Repeatable.")] = None,
+    alias: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Another name for it. Repeatable.")] = None,
     node: Node = None,
     as_json: AsJson = False,
 ) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer._click.exceptions import ClickException, NoArgsIsHelpError
+from typer.core import TyperGroup
 
 from axiowl import __version__
 from axiowl.cli import agents, broker, completion, controls, history, nodes, reading, sending, setup  # noqa: F401
@@ -23,6 +24,14 @@ from axiowl.wire.frames import decode, encode
 if TYPE_CHECKING:
     from axiowl.providers.base import Caller
     from axiowl.service.core import Core
+
+
+_FIRST = ("send", "ask", "wait", "reply", "inbox", "list", "status", "trace", "top", "setup", "doctor")
+_TIPS = {
+    "option: --home": "--home goes before the command.",
+    "option: --json": "--json goes after the command.",
+    "extra argument": "Put text that has spaces in quotes, and a name after its flag, such as --to or --as.",
+}
 
 
 def _version(wanted: bool) -> None:
@@ -41,6 +50,8 @@ def _main(
 
 
 _command = typer.main.get_command(app)
+assert isinstance(_command, TyperGroup)
+_command.commands = {name: _command.commands[name] for name in _FIRST} | dict(_command.commands)
 completion.replace_typers_scripts()
 
 
@@ -78,7 +89,8 @@ def _parse(shell: Shell, argv: Sequence[str]) -> Any:
         return 2
     except ClickException as error:
         context = getattr(error, "ctx", None)
-        raise usage(error.format_message(), f"See `{context.command_path if context else 'axiowl'} --help`.") from None
+        said, hint = error.format_message(), f"See `{context.command_path if context else 'axiowl'} --help`."
+        raise usage(said, next((f"{tip} " for sign, tip in _TIPS.items() if sign in said), "") + hint) from None
     except typer.Abort:
         return 130
 

@@ -11,6 +11,7 @@ from axiowl.cli import render
 from axiowl.cli.progress import Progress
 from axiowl.cli.shell import Shell
 from axiowl.client.door import open_input
+from axiowl.client.records import Receipt
 from axiowl.errors import AxiOwlError
 from axiowl.host import files
 from axiowl.model import Json
@@ -18,51 +19,74 @@ from axiowl.wire import MAX_FRAME_BYTES
 from axiowl.wire.frames import decode, too_large
 
 _READ_BYTES = 2**17
-_CHUNKS_AHEAD = 2
+_CHUNKS_AHEAD = 4
+"""Sent and not yet answered: while one commits, the broker prepares the next."""
 
 Line = tuple[int, Json | AxiOwlError]
+Sending = asyncio.Task[list[Receipt | AxiOwlError]]
 
 
 async def send_batch(shell: Shell, path: str, defaults: Json) -> int:
-    """Returns the exit status of the first failure."""
+    """Returns the exit status of the first failure. After an interrupt, all that was sent is still reported."""
     name, file = "standard input" if path == "-" else path, open_input(path)
-    chunks: asyncio.Queue[list[Line] | None] = asyncio.Queue(_CHUNKS_AHEAD)
     loop = asyncio.get_running_loop()
+    under_way: asyncio.Queue[tuple[list[Line], list[Sending]] | None] = asyncio.Queue()
+    room, interrupted = threading.Semaphore(_CHUNKS_AHEAD), False
+
+    def begin(chunk: list[Line] | None) -> None:
+        if chunk is None or interrupted:
+            under_way.put_nowait(None)
+        else:
+            messages = [defaults | line if defaults else line for _, line in chunk if isinstance(line, dict)]
+            calls = [loop.create_task(shell.owl.send_chunk(each)) for each in shell.owl.chunks(messages)]
+            under_way.put_nowait((chunk, calls))
 
     def read() -> None:
         """A daemon thread, since a read of standard input cannot be cancelled."""
-        with contextlib.suppress(RuntimeError, asyncio.CancelledError):
-            last = 0
+        last = 0
+        with contextlib.suppress(RuntimeError):  # the loop has closed
             try:
                 for chunk in _chunks(file):
-                    asyncio.run_coroutine_threadsafe(chunks.put(chunk), loop).result()
+                    room.acquire()
+                    loop.call_soon_threadsafe(begin, chunk)
                     last = chunk[-1][0]
             except OSError as error:
                 cut = AxiOwlError("bad_file", f"{error.strerror}.", "Nothing from this line on was sent.")
-                asyncio.run_coroutine_threadsafe(chunks.put([(last + 1, cut)]), loop).result()
+                loop.call_soon_threadsafe(begin, list[Line]([(last + 1, cut)]))
             finally:
-                asyncio.run_coroutine_threadsafe(chunks.put(None), loop).result()
+                loop.call_soon_threadsafe(begin, None)
+
+    async def report() -> int:
+        status = total = refused = 0
+        with Progress(shell) as progress:
+            while entry := await under_way.get():
+                answers = iter([answer for call in entry[1] for answer in await call])
+                room.release()
+                results: list[Json] = []
+                for number, line in entry[0]:
+                    result = line if isinstance(line, AxiOwlError) else next(answers)
+                    if isinstance(result, AxiOwlError):
+                        status, refused = status or result.exit_status, refused + 1
+                        error = result.as_json() | {"message": f"{name}, line {number}: {result.message}"}
+                        results.append({"line": number, "error": error})
+                    else:
+                        results.append(dict(result.as_dict(), line=number))
+                total += len(results)
+                progress.clear()
+                shell.report(results, _plain)
+                progress.show(f"{total - refused:,} accepted, {refused:,} refused")
+        return status
 
     threading.Thread(target=read, daemon=True).start()
-    status = sent = refused = 0
-    with Progress(shell) as progress:
-        while (chunk := await chunks.get()) is not None:
-            messages = [defaults | line if defaults else line for _, line in chunk if isinstance(line, dict)]
-            answers = iter(await shell.owl.send_many(messages))
-            results: list[Json] = []
-            for number, line in chunk:
-                result = line if isinstance(line, AxiOwlError) else next(answers)
-                if isinstance(result, AxiOwlError):
-                    status, refused = status or result.exit_status, refused + 1
-                    error = result.as_json() | {"message": f"{name}, line {number}: {result.message}"}
-                    results.append({"line": number, "error": error})
-                else:
-                    sent += 1
-                    results.append(result.as_dict() | {"line": number})
-            progress.clear()
-            shell.report(results, _plain)
-            progress.show(f"{sent:,} accepted, {refused:,} refused")
-    return status
+    reporting = loop.create_task(report())
+    try:
+        return await asyncio.shield(reporting)
+    except asyncio.CancelledError:
+        interrupted = True
+        begin(None)
+        await reporting
+        shell.warn("Interrupted. Every line that was sent has its result; no later line was sent.")
+        raise
 
 
 def _plain(result: Json) -> str:

@@ -65,17 +65,30 @@ async def wait(
 
 
 async def show_answers(shell: Shell, ids: list[str], timeout: float | None, first: bool) -> int:
+    """On a terminal, each reply is printed as it comes."""
+    shown: set[str] = set()
+
+    async def show(answers: list[Json]) -> None:
+        fresh = [answer for answer in answers if answer["message_id"] not in shown]
+        shell.report(fresh if shell.json else sorted(fresh, key=lambda answer: not answer["reply"]), _answer)
+        shown.update(answer["message_id"] for answer in fresh)
+        await shell.owl.written([answer["reply"] for answer in fresh if answer["reply"]])
+
     with Progress(shell) as progress:
         waiting = asyncio.ensure_future(shell.owl.gather(ids, timeout, first))
         began = time.monotonic()
         try:
             while progress.is_live and not (await asyncio.wait([waiting], timeout=_PROGRESS_SECONDS))[0]:
-                progress.show(_tally(await shell.owl.call("statuses", ids=ids), time.monotonic() - began))
+                statuses = await shell.owl.call("statuses", ids=ids)
+                come = [s["message_id"] for s in statuses if s["reply_id"] and s["message_id"] not in shown]
+                if come and not shell.json:
+                    progress.clear()
+                    await show(await shell.owl.gather(come, 0, first=False))
+                progress.show(_tally(statuses, time.monotonic() - began))
             answers = await waiting
         finally:
             waiting.cancel()
-    shell.report(answers, _answer)
-    await shell.owl.written([answer["reply"] for answer in answers if answer["reply"]])
+    await show(answers)
     unanswered = [answer for answer in answers if not answer["reply"]]
     if not unanswered or (first and len(unanswered) < len(answers)):
         return 0

@@ -29,6 +29,8 @@ def receipt(status: Fields, delivery_log: str) -> str:
         lines.append("Duplicate: this was sent before, so nothing was sent now.")
     if status["provider"] != "mailbox" or status["node_id"] != LOCAL or status["state"] == "held":
         lines.append(f"Reason: {status['reason']}")
+    if "warning" in status:
+        lines.append(f"Warning: {status['warning']}")
     return "\n".join(lines)
 
 
@@ -57,7 +59,7 @@ def mail(fields: Fields) -> str:
     """The body stays inside its fence, so that it cannot pose as another message."""
     from axiowl.envelope import fence_for
 
-    notes = [f"{fields['identity']} identity", fields["sent_at"], f"id {fields['message_id']}"]
+    notes = [fields["from_provider"], f"{fields['identity']} identity", fields["sent_at"], f"id {fields['message_id']}"]
     if fields["receipt_for"]:
         notes.append(f"about {fields['receipt_for']}")
     if fields["redelivered"]:

@@ -1,5 +1,6 @@
 """send, ask and reply."""
 
+import time
 from typing import Annotated
 
 import typer
@@ -26,7 +27,12 @@ from axiowl.model import Json
 
 To = Annotated[
     list[str] | None,
-    typer.Option("--to", help="A name, alias or session id, or name@node. Repeatable.", autocompletion=agent_names),
+    typer.Option(
+        "--to",
+        metavar="TARGET",
+        help="A name, alias or session id, or name@node. Repeatable.",
+        autocompletion=agent_names,
+    ),
 ]
 FromNode = Annotated[str | None, typer.Option("--from-node", help="The node on which --from is looked up.")]
 RunId = Annotated[str | None, typer.Option("--run-id", help="A label that ties related messages together.")]
@@ -51,14 +57,16 @@ async def send(
     expires: Expires = None,
     method: Method = None,
     strict: Annotated[bool, typer.Option("--strict", help="Wait until the provider has the message.")] = False,
-    timeout: Annotated[str, typer.Option(metavar="TIME", help="How long --strict waits.")] = "30s",
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="How long --strict waits. Default: 30s.")] = None,
     batch: Annotated[
         str | None, typer.Option(metavar="FILE", help="Send JSON lines {to, body, from?, key?, run_id?}; - is stdin.")
     ] = None,
     as_json: AsJson = False,
 ) -> int:
     """Send a message. Returns once it is on disk."""
-    shell, limit = shell_of(context, as_json), seconds(timeout)
+    shell, limit = shell_of(context, as_json), seconds(timeout or "30s")
+    if timeout and not strict:
+        raise usage("--timeout goes with --strict.", "To wait for a reply, use `axiowl ask`.")
     options = _options(sender, from_node, run_id, receipt_for, key, expires, method)
     if batch is not None:
         if to or body is not None or stdin or body_file or strict or key or from_node:
@@ -96,6 +104,7 @@ async def ask(
     method: Method = None,
     timeout: WaitTimeout = "10m",
     first: AnyReply = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Do not wait on if one is held or does not arrive.")] = False,
     as_json: AsJson = False,
 ) -> int:
     """Send, wait for the replies, print them, and name who stayed silent."""
@@ -104,6 +113,10 @@ async def ask(
     receipts = await shell.owl.send_to_all(_targets(to), require_body(shell, body, stdin, body_file), options)
     ids = list(dict.fromkeys(receipt["message_id"] for receipt in receipts))
     shell.warn(f"Asked {len(ids)}. If this is cut short: axiowl wait {' '.join(ids)}")
+    if strict and limit:
+        began = time.monotonic()
+        arrived = not any(map(not_arrived, await shell.owl.arrival(receipts, limit)))
+        limit = max(0.0, limit - (time.monotonic() - began)) if arrived else 0
     return await show_answers(shell, ids, limit, first)
 
 

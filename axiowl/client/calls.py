@@ -1,7 +1,7 @@
 """The client's operations, written once over any link: the Python clients and the command line all use these."""
 
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from axiowl.client.link import Link
@@ -13,6 +13,8 @@ from axiowl.wire.frames import error_from
 
 Duration = float | str
 """Seconds, or text such as "10m"."""
+Named = str | Mapping[str, Any]
+"""A message's id, or a record that has one."""
 
 _CHUNK_MESSAGES = 256
 _CHUNK_CHARACTERS = 2**20
@@ -23,6 +25,10 @@ def seconds(duration: Duration | None) -> float | None:
     if isinstance(duration, int | float) and duration >= 0:
         return None if duration == float("inf") else float(duration)
     return None if duration is None else parse_duration(duration)
+
+
+def _id_of(message: Named) -> str:
+    return message["message_id"] if isinstance(message, Mapping) else message
 
 
 class Calls:
@@ -63,18 +69,7 @@ class Calls:
 
     async def send_many(self, messages: Iterable[Mapping[str, Any]]) -> list[Receipt | AxiOwlError]:
         """Send each `{to, body, from?, key?, run_id?}` in order. A refusal is returned in its place, not raised."""
-        results: list[Receipt | AxiOwlError] = []
-        chunk: list[Json | AxiOwlError] = []
-        characters = 0
-        for message in messages:
-            request = self._batch_request(message)
-            size = 0 if isinstance(request, AxiOwlError) else len(request["body"])
-            if chunk and (len(chunk) == _CHUNK_MESSAGES or characters + size > _CHUNK_CHARACTERS):
-                results += await self._send_chunk(chunk)
-                chunk, characters = [], 0
-            chunk.append(request)
-            characters += size
-        return results + await self._send_chunk(chunk)
+        return [result for chunk in self.chunks(messages) for result in await self.send_chunk(chunk)]
 
     async def ask(
         self,
@@ -95,16 +90,17 @@ class Calls:
         return await self.wait([receipt["message_id"] for receipt in receipts], timeout=limit, any=any)
 
     async def wait(
-        self, message_ids: str | Sequence[str], *, timeout: Duration | None = 600, any: bool = False
+        self, message_ids: Named | Sequence[Named], *, timeout: Duration | None = 600, any: bool = False
     ) -> list[Answer]:
         """One answer per id, once each has a reply or has failed, or time is up: `reply` is None for the silent."""
-        answers = await self.gather([message_ids] if isinstance(message_ids, str) else message_ids, timeout, any)
+        named = [message_ids] if isinstance(message_ids, str | Mapping) else message_ids
+        answers = await self.gather(list(map(_id_of, named)), timeout, any)
         await self.written([answer["reply"] for answer in answers if answer["reply"]])
         return [Answer(answer) for answer in answers]
 
-    async def reply(self, message_id: str | Mail, body: str, *, sender: str | None = None) -> Receipt:
+    async def reply(self, message_id: Named, body: str, *, sender: str | None = None) -> Receipt:
         """Answer a message's sender, as its target unless `sender` says otherwise."""
-        original = message_id.message_id if isinstance(message_id, Mail) else message_id
+        original = _id_of(message_id)
         return Receipt(await self.call("reply", original=original, message_id=self.new_id(), body=body, sender=sender))
 
     async def inbox(
@@ -116,12 +112,12 @@ class Calls:
             await self.written(mail)
         return [Mail(each) for each in mail]
 
-    async def status(self, message_id: str) -> Receipt:
-        return Receipt((await self.call("statuses", ids=[message_id]))[0])
+    async def status(self, message_id: Named) -> Receipt:
+        return Receipt((await self.call("statuses", ids=[_id_of(message_id)]))[0])
 
-    async def cancel(self, message_id: str) -> Receipt:
+    async def cancel(self, message_id: Named) -> Receipt:
         """Withdraw a message that has not been handed over or read."""
-        return Receipt(await self.call("cancel", message_id=message_id))
+        return Receipt(await self.call("cancel", message_id=_id_of(message_id)))
 
     async def agents(self, *, all: bool = False, refresh: bool = True) -> list[AgentInfo]:
         """The enabled, sendable agents, or with `all` every row. `refresh` looks for sessions first."""
@@ -186,9 +182,24 @@ class Calls:
         if mail:
             await self.link.post({"op": "written", "ids": [each["message_id"] for each in mail]})
 
+    def chunks(self, messages: Iterable[Mapping[str, Any]]) -> Iterator[list[Json | AxiOwlError]]:
+        """Messages as requests, in lists that each fit one call."""
+        chunk: list[Json | AxiOwlError] = []
+        characters = 0
+        for message in messages:
+            request = self._batch_request(message)
+            size = 0 if isinstance(request, AxiOwlError) else len(request["body"])
+            if chunk and (len(chunk) == _CHUNK_MESSAGES or characters + size > _CHUNK_CHARACTERS):
+                yield chunk
+                chunk, characters = [], 0
+            chunk.append(request)
+            characters += size
+        if chunk:
+            yield chunk
+
     def _batch_request(self, message: Mapping[str, Any]) -> Json | AxiOwlError:
         hint = "Each message is an object with `to` and `body`, and may have `from`, `key` and `run_id`."
-        if not isinstance(message, Mapping):
+        if not isinstance(message, dict | Mapping):
             return AxiOwlError("bad_request", "This message is not an object.", hint)
         if unknown := message.keys() - _BATCH_FIELDS:
             return AxiOwlError("bad_request", f"There is no field named {str(min(unknown, key=str))[:40]!r}.", hint)
@@ -206,13 +217,13 @@ class Calls:
                 return error
         return request
 
-    async def _send_chunk(self, chunk: list[Json | AxiOwlError]) -> list[Receipt | AxiOwlError]:
+    async def send_chunk(self, chunk: list[Json | AxiOwlError]) -> list[Receipt | AxiOwlError]:
         sends = [request for request in chunk if not isinstance(request, AxiOwlError)]
         try:
             answers = await self.call("send_many", sends=sends) if sends else []
         except AxiOwlError as error:
             if len(chunk) > 1 and error.exit_status == 2:  # one of them cannot be encoded, and nothing was sent
-                return [result for request in chunk for result in await self._send_chunk([request])]
+                return [result for request in chunk for result in await self.send_chunk([request])]
             answers = [{"error": error.as_json()}] * len(sends)
         results = (error_from(answer["error"]) if "error" in answer else Receipt(answer) for answer in answers)
         return [request if isinstance(request, AxiOwlError) else next(results) for request in chunk]

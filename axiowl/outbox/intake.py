@@ -119,6 +119,8 @@ def _admit(txn: Transaction, message: Message, content: Content, facts: Json) ->
     receipt = status_of(message)
     if not message.hold:
         receipt["state"] = State.ACCEPTED
+    if message.receipt_for and not original:
+        receipt["warning"] = "`receipt_for` names no known message, so this ends no one's wait. Check that id."
     return receipt
 
 

@@ -194,7 +194,7 @@ class Transaction:
 
     def _notify(self, about: Message) -> None:
         """A notice has no sender's lane, so it causes no notice. It fits whatever the backlog."""
-        body = f"Your message {about.id} to {about.target} is {about.state}: {about.reason}."
+        body = f"Your message {about.id} to {about.target} is now in the state {about.state}: {about.reason}."
         data, notice_id = body.encode(), new_id()
         notice = Message(
             id=notice_id,

@@ -78,27 +78,13 @@ class Pipeline:
 
     async def send(self, fields: Json, caller: Caller, sender: Sender | None = None) -> list[Json]:
         """One send, for callers that can spare a task for it. It goes on even if they are cancelled."""
-        (result,) = await self.send_each([fields], caller, sender)
-        if isinstance(result, AxiOwlError):
+        finished: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        send = read_send(fields, caller, lambda result: None if finished.done() else finished.set_result(result))
+        send.sender = sender
+        self.submit([send])
+        if isinstance(result := await finished, AxiOwlError):
             raise result
         return result
-
-    async def send_each(self, requests: list[Json], caller: Caller, sender: Sender | None = None) -> list[Result]:
-        finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        left = len(requests)
-
-        def done(_: Result) -> None:
-            nonlocal left
-            if not (left := left - 1) and not finished.done():
-                finished.set_result(None)
-
-        sends = [read_send(fields, caller, done) for fields in requests]
-        for send in sends:
-            send.sender = sender
-        if sends:
-            self.submit(sends)
-            await finished
-        return [send.result for send in sends if send.result is not None]
 
     async def run(self) -> None:
         async with anyio.create_task_group() as group:

@@ -117,9 +117,9 @@ class Resolver:
         elif "@" in address.name:
             hint = "If that is a node's name, it is not one that `axiowl list nodes` shows."
         else:
-            hint = "`axiowl list agents` shows who can be messaged."
-        if trouble := self.registry.unreadable.message if self.registry.unreadable else self.registry.problems[:1]:
-            hint += f" Note: {''.join(trouble)}"
+            hint = f"`axiowl list agents` shows who can be messaged, from {self.registry.path}."
+        if self.registry.unreadable or self.registry.has_unusable_lines:
+            hint += f" Some of {self.registry.path} cannot be read: `axiowl status` names the lines."
         return AxiOwlError("target_not_found", f"No agent is named {typed[:200]!r}.", hint, near=near)
 
 

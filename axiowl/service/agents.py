@@ -7,7 +7,7 @@ from collections.abc import Callable
 import anyio
 
 from axiowl.errors import AxiOwlError
-from axiowl.model import LOCAL, Agent, Json, iso
+from axiowl.model import LOCAL, SYSTEM, Agent, Json, iso
 from axiowl.outbox import upkeep
 from axiowl.outbox.transaction import EVENTS
 from axiowl.pipeline.resolve import ambiguous
@@ -75,7 +75,7 @@ async def add_agent(
 
 
 async def remove_agent(core: Core, party: Party, target: str) -> Json:
-    agent = _not_the_operator(await _find_row(core, target))
+    agent = not_the_operator(await _find_row(core, target))
     lane = core.registry.key(agent)
     await core.registry.edit(lambda patch: patch.remove(lane))
     await fail_mail(core, lane)
@@ -90,7 +90,7 @@ async def fail_mail(core: Core, lane: str) -> None:
 async def enable(core: Core, party: Party, target: str, enabled: bool) -> Json:
     agent = await _find_row(core, target, disabled_first=enabled)
     if not enabled:
-        _not_the_operator(agent)
+        not_the_operator(agent)
     event = "agent_enabled" if enabled else "agent_disabled"
     return await update(core, agent, event, lambda row: row._replace(enabled=enabled))
 
@@ -123,6 +123,8 @@ async def update(core: Core, agent: Agent, event: str, change: Callable[[Agent],
 
 def check_name_is_free(core: Core, name: str, owner: Agent | None = None) -> None:
     """A closed session's title may be used again, since an open session wins over it. Other names may not."""
+    if fold(name) == SYSTEM:
+        raise AxiOwlError("name_taken", f"{SYSTEM!r} is the sender of AxiOwl's own notices.", "Choose another name.")
     for row in core.registry.matches(name, owner.node_id if owner else LOCAL):
         is_other = not owner or core.registry.key(row) != core.registry.key(owner)
         if is_other and (core.discovery.standing(row) == 2 or row.display_name != row.provider_title):
@@ -131,7 +133,8 @@ def check_name_is_free(core: Core, name: str, owner: Agent | None = None) -> Non
 
 def name_taken(name: str, row: Agent) -> AxiOwlError:
     text = f"{name!r} already names a {row.provider} agent, {row.provider_session_id}."
-    return AxiOwlError("name_taken", text, "Choose another name, or rename that agent.")
+    hint = "Choose another name, or rename that agent." if row.enabled else "`axiowl registry enable` brings it back."
+    return AxiOwlError("name_taken", text, hint)
 
 
 def known_node(core: Core, name: str) -> str:
@@ -156,7 +159,7 @@ async def _find_row(core: Core, target: str, disabled_first: bool = False) -> Ag
     return disabled[0]
 
 
-def _not_the_operator(agent: Agent) -> Agent:
+def not_the_operator(agent: Agent) -> Agent:
     if is_mailbox(agent) and agent.provider_session_id == OPERATOR.provider_session_id:
         raise AxiOwlError("bad_request", "The operator's mailbox always exists.", "`axiowl inbox --purge` empties it.")
     return agent

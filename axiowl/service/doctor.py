@@ -45,6 +45,10 @@ async def check_providers(edges: Edges, providers: Sequence[str]) -> list[Json]:
     return [reports[vendor.name] for vendor in vendors]
 
 
+async def _wired_elsewhere(vendor: Vendor) -> bool:
+    return any([await step.is_present() for step in vendor.pending])
+
+
 async def _check_vendor(edges: Edges, vendor: Vendor) -> Json:
     edge, command = vendor.edges[0], f"`axiowl setup {vendor.providers[0]}`"
     version, is_wired, faults = "", False, []
@@ -54,6 +58,9 @@ async def _check_vendor(edges: Edges, vendor: Vendor) -> Json:
             is_wired = not vendor.pending and not vendor.errors
             if is_wired:
                 faults += _moved_program(edges, vendor, command)
+            elif not edges.install(vendor.providers[0]) and await _wired_elsewhere(vendor):
+                problem = f"It is wired to another state root than {edges.root.path}, where its replies then go."
+                faults.append(Finding(problem, f"Check AXIOWL_HOME. To move it to this one, run {command}."))
             elif len(vendor.pending) == len(vendor.steps) and not vendor.errors:
                 faults.append(Finding("It is not set up.", f"Run {command}."))
             else:

@@ -32,15 +32,6 @@ async def send(core: Core, party: Party, fields: Json) -> list[Json]:
         reading.unexpect(core, party, ids - kept)
 
 
-async def send_many(core: Core, party: Party, sends: list[Json]) -> list[Json]:
-    """A party has one slice in the pipeline at a time, so its batches put little ahead of another caller's send."""
-    results = []
-    async with _batching.setdefault(party, asyncio.Lock()):
-        for start in range(0, len(sends), _SLICE):
-            results += await core.pipeline.send_each(sends[start : start + _SLICE], party.caller)
-    return [{"error": result.as_json()} if isinstance(result, AxiOwlError) else result[0] for result in results]
-
-
 async def reply(core: Core, party: Party, original: str, message_id: str, body: str, sender: str | None) -> Json:
     (question,) = await core.outbox.read(require, [original])
     if not question.sender_lane:

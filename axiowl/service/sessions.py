@@ -102,7 +102,7 @@ async def ensure_mailbox(core: Core, name: str) -> Agent:
 
 
 async def rename(core: Core, party: Party, target: str, name: str) -> Json:
-    agent, name = await core.repairer.find(target), checked_name(name)
+    agent, name = agents.not_the_operator(await core.repairer.find(target)), checked_name(name)
     agents.check_name_is_free(core, name, agent)
     if agent.node_id == LOCAL:
         try:
