@@ -14,7 +14,7 @@ from axiowl.model import Json, Reach, Sighting
 from axiowl.providers import bridge_delivery, headless, resumes, transcripts
 from axiowl.providers.base import Edge, EdgeHost, Outcome, Parcel, Rating, Support, ToolCall, Verdict
 from axiowl.providers.bridge import Bridge, BridgeError, BridgeLost
-from axiowl.providers.bridge_delivery import Stranger, find_strangers, instance_of, opening
+from axiowl.providers.bridge_delivery import Stranger, find_strangers, instance_of
 from axiowl.providers.opencode import program, setup
 from axiowl.providers.opencode.hosts import Hosts, Route
 from axiowl.providers.opencode.store import Session, Store
@@ -80,7 +80,7 @@ class OpenCodeEdge(Edge):
         return await bridge_delivery.hand_over(parcel, route.plugin, target, accepted)
 
     async def confirm(self, parcel: Parcel) -> Outcome:
-        is_seen = partial(self._store.holds_message, parcel.session_id, parcel.message_id, opening(parcel))
+        is_seen = partial(self._store.holds_message, parcel.session_id, parcel.message_id, parcel.opening)
         if parcel.method != _PLUGIN:
             return await self._resumes.confirm(parcel, is_seen)
         instance, pid, began = parcel.mark.split()
@@ -182,7 +182,7 @@ class OpenCodeEdge(Edge):
         arguments, unrestricted = program.resume_arguments(session, settings), program.is_unrestricted(rules)
         was_left = session.is_archived or self._is_cleared(session, Route())
         resume = resumes.Resume(arguments, session.folder, parcel.text.encode(), unrestricted, was_left)
-        is_seen = partial(self._store.holds_message, session.session_id, parcel.message_id, opening(parcel))
+        is_seen = partial(self._store.holds_message, session.session_id, parcel.message_id, parcel.opening)
         return await self._resumes.deliver(parcel, path, resume, is_seen)
 
     async def _vouched(self, call: ToolCall) -> str:
