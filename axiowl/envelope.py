@@ -4,8 +4,15 @@ import re
 
 import orjson
 
+HEADING = "Message from "
+_RELAYED, _NOTICE = "Relayed by AxiOwl", "A notice from AxiOwl"
 _REPLY = "To reply, call the tool axiowl_send_message (MCP server axiowl) with these arguments: "
 _NO_ANSWER = "This is a reply, so no answer is needed. " + _REPLY.replace("To reply", "If you must add something")
+
+
+def is_mail(text: str) -> bool:
+    """Whether this is the start of something that we delivered, such as a title made from a session's first prompt."""
+    return text.startswith(HEADING) and (_RELAYED in text or _NOTICE in text)
 
 
 def fence_for(body: str) -> str:
@@ -22,7 +29,7 @@ def wrap(
         arguments["run_id"] = run_id
     arguments["body"] = "<your reply>"
     return (
-        f"Message from {sender}\nRelayed by AxiOwl; the user did not type it here. "
+        f"{HEADING}{sender}\n{_RELAYED}; the user did not type it here. "
         f"Provider: {provider}. Identity: {identity}. Message ID: {message_id}\n{fence}\n",
         f"\n{fence}\n{_NO_ANSWER if is_reply else _REPLY}{orjson.dumps(arguments).decode()}",
     )
@@ -31,7 +38,6 @@ def wrap(
 def wrap_notice(body: str, message_id: str) -> tuple[str, str]:
     fence = fence_for(body)
     return (
-        f"Message from axiowl\nA notice from AxiOwl; the user did not type it here. "
-        f"Message ID: {message_id}\n{fence}\n",
+        f"{HEADING}axiowl\n{_NOTICE}; the user did not type it here. Message ID: {message_id}\n{fence}\n",
         f"\n{fence}\nNo answer is needed, and none can be sent to axiowl.",
     )

@@ -36,6 +36,20 @@ def test_discarded_mail_is_queued_again_a_bounded_number_of_times(home, puppets)
     assert puppets.handed("s") == [message_id] * 4 and len(notices(home)) == 1
 
 
+def test_a_handoff_that_is_put_off_is_no_drop(home, puppets):
+    message_id = home.send(puppets.set("s", mode="put_off"), "x")
+    until(lambda: len(puppets.handed("s")) > 10)
+    puppets.set("s", mode="ok")
+    home.reaches(message_id, "seen")
+    assert len(puppets.texts("s")) == 1
+
+
+def test_a_title_made_from_mail_is_not_kept(home, puppets):
+    home.send("mailbox", "private words")
+    puppets.set("s", title=home.json("inbox")["text"])
+    assert [row["display_name"] for row in home.lines("list", "agents")] == ["mailbox", "puppet-s"]
+
+
 def test_mail_that_leaves_no_trace_is_uncertain_until_retried(home, puppets):
     home.run("config", "set", "delivery.confirm_within", "0.3")
     first, second = home.send(puppets.set("s", mode="swallow"), "x"), home.send("s", "y")

@@ -66,10 +66,6 @@ def find_strangers(program: str, connected: Collection[int]) -> list[Stranger]:
     return found
 
 
-def opening(parcel: Parcel) -> str:
-    return parcel.opening
-
-
 def instance_of(bridge: Bridge) -> str:
     return str(bridge.info.get("instance"))
 

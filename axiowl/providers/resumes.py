@@ -17,7 +17,7 @@ from axiowl.model import Json, Reach, Sighting
 from axiowl.providers import transcripts
 from axiowl.providers.base import EdgeHost, Outcome, Parcel, Verdict
 from axiowl.providers.headless import BUSY, HeadlessTurns
-from axiowl.providers.terminals import is_plain_id
+from axiowl.providers.session_ids import is_plain_id
 
 METHOD = "headless"
 LEFT = "its user cleared this conversation or left it for another"

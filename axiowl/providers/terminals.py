@@ -17,16 +17,10 @@ from axiowl.host import files
 from axiowl.providers import processes, transcripts
 from axiowl.providers.base import Caller, EdgeHost
 
-_SESSION_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
 _HOOK_DEPTH = 4
 """Between a program and its hook there may be a shell or two and a launcher. Anything further up only started it."""
 _WRITE_SECONDS = 10
 """A younger record that names no running program may be one that a hook is writing."""
-
-
-def is_plain_id(session_id: str) -> bool:
-    """Ids come from hand-edited rows too, and go into paths and command lines."""
-    return bool(_SESSION_ID.fullmatch(session_id))
 
 
 class Terminals:

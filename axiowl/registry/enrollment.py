@@ -2,6 +2,7 @@
 
 import time
 
+from axiowl import envelope
 from axiowl.model import MAILBOX, Agent, Sighting, iso
 from axiowl.text import one_line
 
@@ -17,6 +18,8 @@ def enrolled(old: Agent | None, seen: Sighting, node: str, source: str) -> Agent
     """The row for a session. It is sendable only with a name, provider, session id, node and the edge's proof."""
     now = time.time()
     title, problem, folder = one_line(seen.title), one_line(seen.problem, 500), one_line(seen.folder, 4096)
+    if envelope.is_mail(title):  # a body must not reach the registry or the logs as a name
+        title = ""
     if not old:
         name = title or f"{seen.provider}-{seen.session_id[-8:]}"
         # A mailbox's name is no provider's title: nothing but a person changes it.

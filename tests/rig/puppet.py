@@ -1,7 +1,8 @@
 """Sessions of a provider that does as it is told, for testing the broker apart from any vendor.
 
 Modes: ok; busy; hold (for the operator); broken (the edge raises); refuse; drop (acknowledged, provably lost);
-swallow (acknowledged, no trace); hang_up (read, then no answer); hang (read, then never returns);
+swallow (acknowledged, no trace); hang_up (read, then no answer); put_off (not now, said only once the handoff
+has begun); hang (read, then never returns);
 stuck (in a thread, which nothing can cancel); slow (a handoff long enough to be killed in); opaque (slow, and cannot
 be asked afterwards); quoting (raises with the text); cancelled (raises CancelledError); typing (put off at the
 last moment).

@@ -32,8 +32,9 @@ from axiowl.providers.base import (
 from axiowl.providers.bridge import Bridge
 from axiowl.providers.hook_delivery import NEXT_TURN, WAIT_FOR_HOOK, HookDelivery
 from axiowl.providers.resumes import NO_TRACE, SEEN, WILL_RESUME, Resume, Resumes
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.steps import Step, Wiring
-from axiowl.providers.terminals import Terminals, is_plain_id
+from axiowl.providers.terminals import Terminals
 from axiowl.providers.transcripts import text_at
 
 APP, CLI = "antigravity", "antigravity_cli"

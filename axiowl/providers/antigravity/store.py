@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from axiowl import envelope
 from axiowl.model import Json
 from axiowl.providers import transcripts, vendor_db
-from axiowl.providers.terminals import is_plain_id
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.transcripts import text_at
 from axiowl.providers.uris import local_path
 
@@ -43,7 +44,7 @@ def conversation_from(row: Json, surface: str) -> Conversation:
     first = uris[0] if isinstance(uris, list) and uris and isinstance(uris[0], str) else ""
     preview = text_at(row, "preview")
     # A preview is the first prompt, which may be a relayed message: no name, and no text for a list or a log.
-    title = text_at(row, "title") or ("" if preview.startswith("Message from ") else preview[:_PREVIEW_CHARACTERS])
+    title = text_at(row, "title") or ("" if preview.startswith(envelope.HEADING) else preview[:_PREVIEW_CHARACTERS])
     return Conversation(
         text_at(row, "conversation_id"),
         named if (named := text_at(row, "app_data_dir")) in SURFACES else surface,

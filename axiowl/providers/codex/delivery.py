@@ -184,8 +184,10 @@ class Courier:
             )
             if answer == {"deleted": True} and not await is_recorded():
                 return Outcome(Verdict.NOT_SENT, "the thread was closed or interrupted before it took the message")
-        elif self._last_taken.get(parcel.session_id) == parcel.message_id and target.is_running:
-            return _accepted(target)
+        elif self._last_taken.get(parcel.session_id) == parcel.message_id:
+            if target.is_running:
+                return _accepted(target)
+            del self._last_taken[parcel.session_id]  # a later turn says nothing of it
         # For a moment after it leaves the queue it is in neither place, so absence proves nothing.
         return seen if await is_recorded() else Outcome(Verdict.POSSIBLY_SENT, "it is in neither queue nor transcript")
 

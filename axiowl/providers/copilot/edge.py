@@ -20,8 +20,8 @@ from axiowl.providers.bridge import Bridge, BridgeError, BridgeLost
 from axiowl.providers.bridge_delivery import BUSY, find_strangers, instance_of
 from axiowl.providers.copilot import setup, store
 from axiowl.providers.copilot.store import Session, Store
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.steps import Step, Wiring
-from axiowl.providers.terminals import is_plain_id
 
 PROVIDER = "copilot_cli"
 _EXTENSION = "extension"

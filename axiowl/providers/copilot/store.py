@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import psutil
 
+from axiowl import envelope
 from axiowl.model import Json
 from axiowl.providers import transcripts
-from axiowl.providers.terminals import is_plain_id
+from axiowl.providers.session_ids import is_plain_id
 
 HOME_VARIABLE = "COPILOT_HOME"
 SESSION_VARIABLE = "COPILOT_AGENT_SESSION_ID"
@@ -134,7 +135,7 @@ class Store:
 def _read_workspace(path: str) -> tuple[str, str, str]:
     fields = parse_workspace(transcripts.read(path, 0, _WORKSPACE_BYTES))
     title = fields.get("name") or fields.get("summary", "")
-    if title.startswith("Message from ") and "Message ID: " in title:
+    if envelope.is_mail(title):
         title = ""  # its first prompt was mail, and a name goes into lists and logs
     return title[:1000], fields.get("cwd", ""), fields.get("client_name", "")
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from axiowl.model import Json
-from axiowl.providers import terminals, transcripts, vendor_db
+from axiowl.providers import transcripts, vendor_db
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.transcripts import text_at, value_at
 
 HELD_WHILE_OPEN = r"/chats/[0-9a-f]{32}/([\w-]+)/store\.db$"
@@ -116,6 +117,6 @@ class CliStore:
 
 def _names(folder: str | Path) -> list[str]:
     try:
-        return list(filter(terminals.is_plain_id, os.listdir(folder)))
+        return list(filter(is_plain_id, os.listdir(folder)))
     except (FileNotFoundError, NotADirectoryError):
         return []

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from anyio.to_thread import run_sync
 
+from axiowl import envelope
 from axiowl.errors import AxiOwlError
 from axiowl.model import Reach, Sighting
 from axiowl.providers import hook_delivery, resumes
@@ -30,8 +31,9 @@ from axiowl.providers.cursor.cli_store import HELD_WHILE_OPEN, CliChat, CliStore
 from axiowl.providers.cursor.editor_store import EditorChat, EditorStore, user_folder
 from axiowl.providers.hook_delivery import NEXT_TURN, WAIT_FOR_HOOK, HookDelivery
 from axiowl.providers.resumes import NO_TRACE, SEEN, WILL_RESUME, Resume, Resumes
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.steps import Step, Wiring
-from axiowl.providers.terminals import Terminals, is_plain_id
+from axiowl.providers.terminals import Terminals
 from axiowl.providers.transcripts import text_at
 
 EDITOR, CLI = "cursor", "cursor_cli"
@@ -173,7 +175,7 @@ class CursorEdge(Edge):
         await run_sync(self._terminals.heard, call.caller, chat_id, lambda: self._cli.root_of(chat_id))
         if call.event == "beforeSubmitPrompt":
             self._in_turn.add(chat_id)
-            if not text_at(call.payload, "prompt").startswith("Message from "):
+            if not text_at(call.payload, "prompt").startswith(envelope.HEADING):
                 self._following.pop(chat_id, None)
                 self.host.spawn(lambda: self.host.user_turn(chat_id))
             return

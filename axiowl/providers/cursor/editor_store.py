@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import Json
-from axiowl.providers import editors, processes, terminals, vendor_db
+from axiowl.providers import editors, processes, vendor_db
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.transcripts import FileCache, record, text_at, value_at
 
 
@@ -79,7 +80,7 @@ class EditorStore:
 
     def _read_index(self, database: Path) -> list[tuple[str, EditorChat]]:
         chats = self._read_global() if database == self._database else self._read_workspace(database)
-        return [chat for chat in chats if terminals.is_plain_id(chat[0])]
+        return [chat for chat in chats if is_plain_id(chat[0])]
 
     def _read_workspace(self, database: Path) -> Iterator[tuple[str, EditorChat]]:
         for chat_id, header in listed(self._value(database, "ItemTable", "composer.composerData")):
@@ -98,7 +99,7 @@ class EditorStore:
             yield text_at(row, "composerId"), chat_from(header, folders[text_at(row, "workspaceId")])
 
     def _folder(self, workspace_id: str) -> str:
-        if not terminals.is_plain_id(workspace_id):
+        if not is_plain_id(workspace_id):
             return ""
         return self._folders.get(self.user / "workspaceStorage" / workspace_id / "workspace.json") or ""
 

@@ -25,6 +25,7 @@ _PLUGIN = "plugin"
 _STAMP = "axiowl_call"
 _UNDONE = "its user has undone turns that a message would delete for good, so it waits for their next turn or /redo"
 _CLEARED = "its user cleared this conversation, so mail for it is held"
+_AS_IT_WAS = "which resumes it with whatever permissions that agent has"
 _VOUCH_SECONDS = 5.0
 """A call may be what started the broker, and then arrives before the plugin has dialled."""
 _CLOCK_SLACK_MS = 3_600_000
@@ -84,7 +85,8 @@ class OpenCodeEdge(Edge):
         if parcel.method != _PLUGIN:
             return await self._resumes.confirm(parcel, is_seen)
         instance, pid, began = parcel.mark.split()
-        has_ended = not psutil.pid_exists(int(pid))  # asked first: a process that ends in between has still written
+        # Asked first: a process that ends in between has still written. Its pid may be one of another namespace.
+        has_ended = not psutil.pid_exists(int(pid)) and all(bridge.pid != int(pid) for bridge in self._hosts.bridges)
         if await run_sync(is_seen, int(began) - _CLOCK_SLACK_MS):
             return resumes.SEEN
         if has_ended:  # OpenCode stores a message before any model reads it
@@ -175,7 +177,7 @@ class OpenCodeEdge(Edge):
             known = await program.rules_of(path, self.host.environment(), session, settings.get("agent", ""))
             if known is None:  # `run` would fall back to the default agent, which may be allowed more
                 why = "OpenCode cannot load the session's agent. Its user can open the session, or repair the config"
-                return Outcome(Verdict.HELD, f"{why} and run `axiowl release {parcel.message_id}`")
+                return Outcome(Verdict.HELD, f"{why} and run `axiowl release {parcel.message_id}`, {_AS_IT_WAS}")
             if await self._route(session) != Route():
                 return Outcome(Verdict.NOT_SENT, "the session is being opened", retry_in=0)
             rules = known

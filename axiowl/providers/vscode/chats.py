@@ -4,7 +4,7 @@ from pathlib import Path
 
 from axiowl.model import Reach, Sighting
 from axiowl.providers import transcripts
-from axiowl.providers.terminals import is_plain_id
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.vscode import chat_log, places
 from axiowl.providers.vscode.windows import Windows
 

@@ -105,10 +105,9 @@ class CopilotBackedEdge(VsCodeEdge):
     async def confirm(self, parcel: Parcel) -> Outcome:
         # Asked before the record is read: a turn that ends in between has still written it.
         pending = await self._pending(parcel)
-        head = "".join(parcel.text.partition(parcel.message_id)[:2])
         log, sought = self._store.events(parcel.session_id), parcel.message_id.encode()
         events = await to_thread.run_sync(transcripts.since, log, int(parcel.mark), sought)
-        if store.holds_message(events.records, head):
+        if store.holds_message(events.records, parcel.opening):
             return Outcome(Verdict.SEEN, "it is in the session's own record")
         return pending or Outcome(Verdict.POSSIBLY_SENT, "it is not in the session's record; is Copilot signed in?")
 

@@ -11,7 +11,7 @@ from axiowl.errors import AxiOwlError
 from axiowl.model import Sighting
 from axiowl.providers.base import EdgeHost, Outcome, Parcel, Rating, Support, ToolCall, Verdict
 from axiowl.providers.bridge import BridgeError, BridgeLost
-from axiowl.providers.terminals import is_plain_id
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.vscode.chats import PROVIDER, Chats
 from axiowl.providers.vscode.handoff import PASSING, WAITS, Handoffs, NotNow, act
 from axiowl.providers.vscode.windows import VsCodeEdge, held_unrestricted

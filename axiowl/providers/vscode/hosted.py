@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from axiowl.providers import vendor_db
-from axiowl.providers.terminals import is_plain_id
+from axiowl.providers.session_ids import is_plain_id
 from axiowl.providers.transcripts import record, text_at
 
 _CHAT = re.compile(r"ahp-chat://([^/]+)/([\w-]+)")
@@ -32,7 +32,7 @@ class Hosted(NamedTuple):
 
 class HostNotes:
     def __init__(self) -> None:
-        self._known: dict[Path, tuple[object, dict[str, str]]] = {}
+        self._known = vendor_db.Cache(_read_notes)
 
     def find(self, roots: Iterable[Path], copilot_id: str) -> Hosted | None:
         for root in roots:
@@ -56,10 +56,10 @@ class HostNotes:
 
     def _notes(self, root: Path, name: str) -> dict[str, str]:
         path = root / "agentSessionData" / name / "session.db"
-        if not is_plain_id(name) or not (stamp := vendor_db.stamp(path))[0]:
-            return {}
-        if path not in self._known or self._known[path][0] != stamp:
-            # The file exists for a moment before its tables do.
-            rows = vendor_db.query(path, _NOTES) if vendor_db.columns(path, "session_metadata") else []
-            self._known[path] = stamp, {row["key"]: row["value"] for row in rows}
-        return self._known[path][1]
+        return self._known.get(path) if is_plain_id(name) and path.exists() else {}
+
+
+def _read_notes(path: Path) -> dict[str, str]:
+    # The file exists for a moment before its tables do.
+    rows = vendor_db.query(path, _NOTES) if vendor_db.columns(path, "session_metadata") else []
+    return {row["key"]: row["value"] for row in rows}

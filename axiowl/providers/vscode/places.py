@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from axiowl.host.jsonc import Document, JsonError
-from axiowl.providers import transcripts
+from axiowl.providers import editors, transcripts
 from axiowl.providers.copilot import store
-from axiowl.providers.uris import local_path
 
 PROGRAMS = ("code", "code-insiders", "codium", "code-server")
 HOME_VARIABLES = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "APPDATA", "LOCALAPPDATA", store.HOME_VARIABLE)
@@ -19,12 +18,10 @@ _EMPTY_WINDOW_CHATS = Path("User", "globalStorage", "emptyWindowChatSessions")
 
 def usual_roots(home: Path, env: Mapping[str, str]) -> list[Path]:
     """The user data folders of a build started with no `--user-data-dir`. Others are learnt from their windows."""
+    desktop = editors.data_home(home, env)
     if sys.platform == "win32":
-        desktop = Path(env.get("APPDATA") or home / "AppData" / "Roaming")
         server = Path(env.get("LOCALAPPDATA") or home / "AppData" / "Local", "code-server", "Data")
     else:
-        linux = env.get("XDG_CONFIG_HOME") or home / ".config"
-        desktop = home / "Library" / "Application Support" if sys.platform == "darwin" else Path(linux)
         server = Path(env.get("XDG_DATA_HOME") or home / ".local" / "share", "code-server")
     return [*(desktop / name for name in _DESKTOP_NAMES), server]
 
@@ -55,11 +52,7 @@ def chat_folder_of(root: Path, storage: str) -> Path:
 
 def project_of(chat_folder: Path) -> str:
     """The local folder of a workspace, which the desktop builds note beside its chats."""
-    try:
-        noted = transcripts.record(transcripts.read(chat_folder.parent / "workspace.json"))
-    except OSError:
-        return ""
-    return local_path(transcripts.text_at(noted, "folder"))
+    return editors.folder_in(chat_folder.parent / "workspace.json")
 
 
 def approves_all(root: Path) -> bool:

@@ -57,6 +57,8 @@ class PuppetEdge(Edge):
         if mode in ("slow", "opaque"):
             await anyio.sleep(0.02)
         self._append(parcel.session_id, "handed", parcel)
+        if mode == "put_off":
+            return Outcome(Verdict.NOT_SENT, "its user is typing", retry_in=0.01, untouched=True)
         if mode in ("ok", "hold", "hang_up", "hang", "slow", "opaque"):
             self._append(parcel.session_id, "transcript", parcel)
         if mode == "opaque":
