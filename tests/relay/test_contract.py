@@ -95,7 +95,7 @@ def test_mail_replies_and_states(carrier, home, other_home):
         "registry", "add-agent", "--name", "guess", "--provider", "mailbox", "--session-id", secret, "--node", "laptop"
     )
     assert front.reaches(front.send("guess@laptop", "psst"), "failed")["reason"].startswith("not_exposed")
-    assert "is failed" in front.json("inbox")["body"] and laptop.lines("inbox", "--as", "secret") == []
+    assert "failed: not_exposed" in front.json("inbox")["body"] and laptop.lines("inbox", "--as", "secret") == []
     assert (
         front.json("create", "--provider", "mailbox", "--name", "x@laptop", status=3)["error"]["code"] == "not_exposed"
     )
