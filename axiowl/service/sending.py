@@ -1,8 +1,5 @@
 """Sends that need more than the pipeline, and the operator's controls over sent mail."""
 
-import asyncio
-import weakref
-
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, Json
 from axiowl.outbox import controls
@@ -10,9 +7,6 @@ from axiowl.outbox.message import require
 from axiowl.pipeline.send import Sender
 from axiowl.service import reading
 from axiowl.service.core import Core, Party
-
-_SLICE = 256
-_batching = weakref.WeakKeyDictionary[Party, asyncio.Lock]()
 
 
 async def send(core: Core, party: Party, fields: Json) -> list[Json]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Callable
 from typing import cast
 
@@ -9,8 +10,8 @@ from axiowl.errors import AxiOwlError
 from axiowl.wire.frames import LineSplitter, encode
 
 _WRITE_BUFFER_BYTES = 2**20
-_LINES_AT_ONCE = 128
-"""One read may bring thousands of small requests, and every other caller would wait behind them all."""
+_BYTES_AT_ONCE = 2**15
+"""One read may bring thousands of sends, and every other caller would wait behind them all."""
 _LARGE_ANSWERS_AT_ONCE = 4
 _CLOSING_SECONDS = 10
 
@@ -42,7 +43,7 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         try:
             if lines := self.splitter.feed(data):
-                if len(lines) > _LINES_AT_ONCE and not self.must_read:
+                if len(data) > _BYTES_AT_ONCE and len(lines) > 1 and not self.must_read:
                     self._unread += lines
                     self._hand_over_some()
                 else:
@@ -125,7 +126,9 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing() or not self._unread:
             return
         if self._may_read:
-            lines, self._unread = self._unread[:_LINES_AT_ONCE], self._unread[_LINES_AT_ONCE:]
+            sizes = itertools.accumulate(len(line) + 1 for line in self._unread)
+            count = sum(1 for _ in itertools.takewhile(lambda size: size <= _BYTES_AT_ONCE, sizes)) or 1
+            lines, self._unread = self._unread[:count], self._unread[count:]
             try:
                 self.on_lines(lines)
             except AxiOwlError as error:
