@@ -45,6 +45,7 @@ def test_every_refusal(home, puppets):
         (2, "bad_request", "rename", "mailbox", "other"),
         (2, "bad_request", *SEND, "--body", "x", "--timeout", "5s"),
         (2, "name_taken", "create", "--provider", "mailbox", "--name", "AxiOwl"),
+        (2, "bad_request", "--home", ".", "status"),
         (2, "not_a_mailbox", "inbox", "--as", "one"),
         (2, "name_taken", "create", "--provider", "mailbox", "--name", "TWIN"),
     ]

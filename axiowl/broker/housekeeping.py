@@ -24,9 +24,10 @@ async def load_registry(core: Core) -> None:
     await core.refresh()
     if core.registry.unreadable or core.registry.is_missing:
         core.registry.fall_back_to((await _read_mirror(core)).values())
-    if core.registry.is_missing:
-        with contextlib.suppress(AxiOwlError):
-            await core.registry.edit(lambda patch: None)
+    for file in (core.registry, core.nodes):
+        if file.is_missing:
+            with contextlib.suppress(AxiOwlError):
+                await file.edit(lambda patch: None)
 
 
 def start(core: Core) -> None:

@@ -45,8 +45,7 @@ def _main(
     home: Annotated[str | None, typer.Option(metavar="DIR", help="The state root. Default: $AXIOWL_HOME.")] = None,
     version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Show it.")] = False,
 ) -> None:
-    if home:
-        os.environ["AXIOWL_HOME"] = os.path.abspath(home)
+    pass  # __main__.py has taken --home, since the light commands need it too
 
 
 _command = typer.main.get_command(app)
@@ -70,9 +69,7 @@ def run_here(argv: list[str]) -> int:
 
 async def _with_client(shell: Shell, work: Coroutine[Any, Any, int | None]) -> int:
     from axiowl.client.api import AsyncClient
-    from axiowl.host.paths import StateRoot
 
-    shell.root = StateRoot()
     async with AsyncClient() as shell.owl:
         try:
             return await work or 0

@@ -211,7 +211,9 @@ def _next_step(message: Message) -> str | None:
     if message.hold == Hold.PAUSE:
         return f"`axiowl resume` ends the pause, and `axiowl release {message.id}` lets this one through."
     if message.phase == Phase.FAR:
-        return f"It is on node {message.node}, where `axiowl trace {message.id}` gives the next step."
+        return (
+            f"It is on node {message.node}. `axiowl release` and `axiowl cancel` reach it there while the link is up."
+        )
     if message.hold == Hold.PROVIDER:
         return "This hold is the provider's own, and can be lifted only in the session."
     if message.hold:

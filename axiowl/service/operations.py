@@ -13,7 +13,7 @@ from axiowl.service.core import Core, Party
 
 _MODULES = {
     "reading": "inbox wait statuses arrival purge",
-    "sending": "send_many reply release_all pause resume",
+    "sending": "reply release_all pause resume",
     "nodes": "nodes add_node verify_node remove_node join_fleet leave_fleet cancel retry release",
     "agents": "agents discover add_agent remove_agent enable alias expose",
     "sessions": "create rename",
