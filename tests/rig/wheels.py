@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-CORE_SUITE = [
-    f"tests/test_{name}.py" for name in ("mailbox", "refusals", "lanes", "registry", "client", "mcp", "portability")
-]
+_CORE = ("portability", "login", "state_roots", "mailbox", "refusals", "lanes", "registry", "client", "mcp")
+CORE_SUITE = [f"tests/test_{name}.py" for name in _CORE]
 """The tests that need no vendor's program, and so run on every OS."""
 TEST_TOOLS = ("pytest", "pytest-timeout")
 
