@@ -1,10 +1,12 @@
 """What the receiver sees around a body. The body itself is never changed."""
 
 import re
+from hashlib import sha256
 
 import orjson
 
 HEADING = "Message from "
+_LONGEST_FENCE = 80
 _RELAYED, _NOTICE = "Relayed by AxiOwl", "A notice from AxiOwl"
 _REPLY = "To reply, call the tool axiowl_send_message (MCP server axiowl) with these arguments: "
 _NO_ANSWER = "This is a reply, so no answer is needed. " + _REPLY.replace("To reply", "If you must add something")
@@ -16,8 +18,9 @@ def is_mail(text: str) -> bool:
 
 
 def fence_for(body: str) -> str:
-    """Longer than any run of backticks in the body, so that the body cannot close it."""
-    return "`" * (max(map(len, re.findall("`{3,}", body))) + 1) if "```" in body else "```"
+    """What the body cannot close: more backticks than it has in a row, or past a line of those, its own hash."""
+    longest = max(map(len, re.findall("`{3,}", body))) if "```" in body else 2
+    return "`" * (longest + 1) if longest < _LONGEST_FENCE else f"====={sha256(body.encode()).hexdigest()}====="
 
 
 def wrap(

@@ -65,12 +65,14 @@ class ApiSession:
         if not isinstance(requests, list) or not 0 < len(requests) <= MAX_TARGETS or {*map(type, requests)} != {dict}:
             raise _not_a_request()
         left = len(requests)
+        self._calls += left - 1  # each counts as a call in hand, or a flood of batches would delay every other caller
 
         def done(_: Result) -> None:
             nonlocal left
             if not (left := left - 1):
                 results = (send.result or [] for send in sends)
                 answers = [{"error": r.as_json()} if isinstance(r, AxiOwlError) else r[0] for r in results]
+                self._calls -= len(sends) - 1
                 self._finish(number, size, answers)
 
         sends = [read_send(fields, self._party.caller, done) for fields in requests]

@@ -18,6 +18,8 @@ from axiowl.outbox import ledgers
 from axiowl.outbox.commit import Outbox
 from axiowl.outbox.transaction import LOGS, Transaction
 
+_LEAD_SECONDS = 0.003
+"""The receipt, and a reader that waits for this mail, have the database first."""
 _BATCH_SECONDS = 0.025
 _SYNC_SECONDS = 0.25
 
@@ -46,6 +48,7 @@ class Appender:
         while True:
             with anyio.move_on_after(_SYNC_SECONDS if self._unsynced else None):
                 await self._work.wait()
+            await anyio.sleep(_LEAD_SECONDS)
             self._work.clear()
             sync = anyio.current_time() >= sync_at
             await self.flush(sync=sync)

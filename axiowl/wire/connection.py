@@ -12,6 +12,8 @@ from axiowl.wire.frames import LineSplitter, encode
 _WRITE_BUFFER_BYTES = 2**20
 _BYTES_AT_ONCE = 2**15
 """One read may bring thousands of sends, and every other caller would wait behind them all."""
+_GATHERED_BYTES = 2**13
+"""Past this the other end gets to start on them, so that both ends work at once."""
 _LARGE_ANSWERS_AT_ONCE = 4
 _CLOSING_SECONDS = 10
 
@@ -81,6 +83,8 @@ class Connection(asyncio.Protocol):
         if not self._gathered:
             asyncio.get_running_loop().call_soon(self.write)
         self._gathered += data
+        if len(self._gathered) > _GATHERED_BYTES:
+            self.write()
 
     async def writable(self) -> None:
         await self._writable.wait()
