@@ -59,10 +59,11 @@ class Pipeline:
         repairer: Repairer,
         builder: Builder,
         dispatcher: Dispatcher,
+        watches: receipt.Watches,
         tasks: Tasks,
     ) -> None:
         """`refresh` takes in any edit of the registry or the settings."""
-        self._refresh, self._tasks = refresh, tasks
+        self._refresh, self._watches, self._tasks = refresh, watches, tasks
         self._resolver, self._repairer, self._builder, self._dispatcher = resolver, repairer, builder, dispatcher
         self._to_resolve = Channel(_INTAKE_LISTS)
         self._to_repair, self._to_build, self._to_dispatch, self._to_receipt = (Channel(_STAGE_LISTS) for _ in range(4))
@@ -133,6 +134,7 @@ class Pipeline:
         await self._to_dispatch.put(sends)
 
     async def _dispatch(self, sends: list[Send]) -> None:
+        self._watches.foretell(sends)
         await self._dispatcher.commit(sends)
         await self._to_receipt.put(sends)
 

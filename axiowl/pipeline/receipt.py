@@ -48,6 +48,13 @@ class Watches:
         for watch in self._watches.get(key, ()):
             watch.event.set()
 
+    def foretell(self, sends: list[Send]) -> None:
+        """Wake the readers of these mailboxes now, so that their reads queue behind the sends and share the commit."""
+        for send in sends if self._watches else ():
+            for offer in send.intake.offers if send.intake else ():
+                if type(offer.draft) is tuple and (message := offer.draft[0]).is_for_mailbox:
+                    self.wake(message.lane)
+
     def _on_commit(self, txn: Transaction) -> None:
         if watches := self._watches:
             for message in (*txn.added, *txn.moved):

@@ -58,7 +58,9 @@ class Core:
         )
         self.watches = Watches(outbox)
         self.builder = Builder(config, self.registry)
-        self.pipeline = Pipeline(self.refresh, self.resolver, self.repairer, self.builder, self.dispatcher, tasks)
+        self.pipeline = Pipeline(
+            self.refresh, self.resolver, self.repairer, self.builder, self.dispatcher, self.watches, tasks
+        )
 
     async def refresh(self) -> None:
         """Take in what a person has saved. Every operation starts with this, so an edit counts at once."""

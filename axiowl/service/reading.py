@@ -46,10 +46,11 @@ async def read_mail(
     shelf = Shelf(lane, is_mailbox(agent), lambda mail: peek or mail.receipt_for not in awaited, limit, after, budget)
     deadline = _deadline(timeout)
     with core.watches.watch([lane], lambda mail: mail.phase in _READABLE) as arrived:
+        is_empty = lane not in core.outbox.tally.lanes and (shelf.is_mailbox or not core.outbox.tally.uncertain)
         while True:
             arrived.clear()
-            if lane not in core.outbox.tally.lanes and (shelf.is_mailbox or not core.outbox.tally.uncertain):
-                page = Page([], False)
+            if is_empty:
+                page, is_empty = Page([], False), False
             elif peek:
                 async with party.turn():
                     page = await core.outbox.write(lambda txn: reading.read(txn, shelf, lend=False), sync=False)
