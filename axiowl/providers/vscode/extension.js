@@ -76,19 +76,26 @@ async function isBusy(chat) {
 }
 
 // The focused chat's session id and draft, which only this command tells. It opens them as an untitled document.
-async function inspect() {
+// `leave(sessionId)` must take the focus from that: one key pressed in it once it is emptied, and closing it would ask
+// whether to save, in a dialog that holds up every message for this window.
+async function inspect(leave) {
   const before = new Set(vscode.workspace.textDocuments);
   await run(CHAT + "inspectChatModel");
-  const isReport = (each) => !before.has(each) && each.isUntitled && each.lineAt(0).text === "# Chat Model Inspection";
+  const isReport = (each) => !before.has(each) && each.isUntitled && each.getText().includes("# Chat Model Inspection");
   const report = await eventually(() => vscode.workspace.textDocuments.find(isReport));
   if (!report) throw new NotNow("unproved");
   const text = report.getText();
-  // Emptied, it closes without asking to be saved.
-  const edit = new vscode.WorkspaceEdit();
-  edit.delete(report.uri, new vscode.Range(0, 0, report.lineCount, 0));
-  await vscode.workspace.applyEdit(edit);
-  await tabGroups.close(allTabs().filter((tab) => tab.input?.uri?.toString() === report.uri.toString()));
-  return JSON.parse(text.slice(text.lastIndexOf("\n```json") + 8, text.lastIndexOf("\n```")));
+  const model = JSON.parse(text.slice(text.lastIndexOf("\n```json") + 8, text.lastIndexOf("\n```")));
+  await leave(model.sessionId);
+  // An edit is refused if a key has changed the document meanwhile.
+  const isEmptied = await eventually(() => {
+    const edit = new vscode.WorkspaceEdit();
+    edit.delete(report.uri, new vscode.Range(0, 0, report.lineCount, 0));
+    return report.isClosed || vscode.workspace.applyEdit(edit);
+  });
+  const tabs = allTabs().filter((tab) => tab.input?.uri?.toString() === report.uri.toString());
+  if (isEmptied) await tabGroups.close(tabs, true);
+  return model;
 }
 
 // Unlike the chat commands that open a session, this leaves a chat in the side bar where it is.
@@ -102,10 +109,9 @@ function showInTab(id, title) {
 // Proves that the focused tab is session `id` (any, if that is empty) and has no draft, and returns its id.
 async function vet(chat, id, title) {
   if (chat.size > INSPECTABLE_BYTES) throw new NotNow("too_long");
-  const { sessionId, inputState } = await inspect();
+  const { sessionId, inputState } = await inspect((found) => showInTab(id || found, title));
   if (id && sessionId !== id) throw new NotNow("unproved");
   if (inputState?.inputText || inputState?.attachments?.length) throw new NotNow("draft");
-  await showInTab(sessionId, title);
   const again = await focusedChat();
   if (again.first !== chat.first || again.requests.length !== chat.requests.length) throw new NotNow("unproved");
   return sessionId;

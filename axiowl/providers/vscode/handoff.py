@@ -86,6 +86,8 @@ class Handoffs:
         path = await to_thread.run_sync(self._chats.find, session_id)
         if path and not self._windows.owning(path.parent):
             raise NotNow("no_window")
+        # Taken before the file is read: a save that came after that may hold the very draft that the pause is for.
+        stamp = files.stamp(path) if path else None
         if not path or not (saved := await to_thread.run_sync(self._chats.states.get, path)):
             raise NotNow("no_file")
         if saved.has_draft or saved.has_queue:
@@ -97,7 +99,7 @@ class Handoffs:
             raise NotNow("busy")
         if (pause := self._pauses.get(path)) and anyio.current_time() < pause.until:
             seen_idle = peek["shown"] and pause.wait == "busy"
-            if not seen_idle and (saved.running or files.stamp(path) == pause.stamp):
+            if not seen_idle and (saved.running or stamp == pause.stamp):
                 raise NotNow(pause.wait)
         if peek["shown"] or peek["has_tab"] or saved.last_used > window.started:
             return Target(path, window, chat, wakes_unrestricted=False)
