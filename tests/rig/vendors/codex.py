@@ -11,6 +11,7 @@ import uuid
 import psutil
 from websockets.sync.client import unix_connect
 
+from axiowl.providers.codex.servers import _UNLOAD_SOON
 from tests.rig import responses
 from tests.rig.home import until
 from tests.rig.terminal import Terminal
@@ -133,12 +134,13 @@ class Codex(Vendor):
     def close(self):
         self._sockets.close()
 
-    def servers(self):
-        """The daemon, and any app server that AxiOwl runs."""
+    def servers(self, private=True):
+        """The daemon and its proxies, and with `private` the app server that a broker may start at any moment."""
         found = []
         for process in self.home.processes():
             with contextlib.suppress(psutil.Error):
-                if "app-server" in process.cmdline():
+                words = process.cmdline()
+                if "app-server" in words and (private or _UNLOAD_SOON[-1] not in words):
                     found.append(process)
         return found
 
@@ -188,9 +190,13 @@ class CodexTerminal(Session):
 
     def kill(self):
         """The daemon hosts the thread. The terminal goes first, or it would start another."""
+
+        def daemon_is_gone():
+            _signal(found := self.vendor.servers(private=False), psutil.Process.kill)
+            return not found
+
         self.kill_window()
-        _signal(self.vendor.servers(), psutil.Process.kill)
-        until(lambda: not self.vendor.servers())
+        until(daemon_is_gone)
 
     def kill_window(self):
         _signal(self._processes(), psutil.Process.kill)
