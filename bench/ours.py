@@ -21,11 +21,14 @@ from tests.rig.mcp_host import McpHost
 
 
 def _read_and_stamp(root, name, pipe):
-    with axiowl.Client(root) as owl:
-        pipe.send(None)
-        while True:
-            for _ in owl.inbox(name, wait=None):
-                pipe.send(time.perf_counter())
+    async def read():
+        async with axiowl.AsyncClient(root) as owl:
+            pipe.send(None)
+            while True:
+                for _ in await owl.inbox(name, wait=None):
+                    pipe.send(time.perf_counter())
+
+    asyncio.run(read())
 
 
 class Ours:

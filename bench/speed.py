@@ -34,7 +34,7 @@ def one_round(ours, hcom, nats, names):
         "mcp": asyncio.run(ours.mcp_sends(names, BODY, 3000, 16)),
         "NATS": asyncio.run(nats.publishes(names, BODY, 30_000, 64)),
         "sixty-four": asyncio.run(ours.sends(names, BODY, 30_000, 1, 64)),
-        "batch": ours.batch(names, BODY, 40_000),
+        "batch": ours.batch(names, BODY, 60_000),
         "hcom reader": hcom.to_waiting_reader(names[0], BODY, 20),
         "reader": ours.to_waiting_reader(names[0], BODY, 200),
     }
