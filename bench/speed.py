@@ -70,17 +70,14 @@ def chart(bars):
     return "\n".join([head, *parts, "</svg>\n"])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, help="write an SVG here")
-    options = parser.parse_args()
+def beside_peers(rounds):
+    """Prints the table, and returns its bars."""
     rows, bars = [], []
     for targets in (1, 100):
         with Home() as home:
             names, results = NAMES[:targets], collections.defaultdict(list)
             ours, hcom, nats = Ours(home, names), Hcom(home, names), Nats(home)
-            for _ in range(options.rounds):
+            for _ in range(rounds):
                 for name, run in one_round(ours, hcom, nats, names).items():
                     results[name].append(run)
         for work, mine, theirs, must, aim in ROWS:
@@ -89,6 +86,10 @@ def main():
             rows.append([work, targets, figures[0], f"{peer} {figures[1]}", f"**{value:.3g}x**", f"{must}x, {aim}x"])
             bars.append((f"{work}, {targets} target{'s' * (targets > 1)}", value, peer, aim))
     print_table(["Work", "Targets", "AxiOwl (median / p99)", "Peer", "Ratio", "Floor, aim"], rows)
+    return bars
+
+
+def processes():
     with Home() as home:
         ours = Ours(home, NAMES[:1])
         idle = ours.megabytes()
@@ -107,8 +108,17 @@ def main():
         ]
         print_table(["Work", "AxiOwl", "Limit, aim"], rows)
         print(f"\n{machine(home.path)}. hcom starts a process for each send; our clients keep their connection.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="write an SVG here")
+    options = parser.parse_args()
+    bars = beside_peers(options.rounds)
     if options.chart:
         options.chart.write_text(chart(bars))
+    processes()
 
 
 if __name__ == "__main__":

@@ -73,6 +73,7 @@ class ApiSession:
                 results = (send.result or [] for send in sends)
                 answers = [{"error": r.as_json()} if isinstance(r, AxiOwlError) else r[0] for r in results]
                 self._calls -= len(sends) - 1
+                sends.clear()  # each refers to this function, so their bodies would wait for the cycle collector
                 self._finish(number, size, answers)
 
         sends = [read_send(fields, self._party.caller, done) for fields in requests]
