@@ -64,6 +64,11 @@ def body_too_large(limit: int, whose: str = "`body.max_bytes`") -> AxiOwlError:
     return AxiOwlError("body_too_large", f"The body is over the limit of {limit:,} bytes ({whose}).", hint, limit=limit)
 
 
+def body_over_any_limit() -> AxiOwlError:
+    """For a caller that refuses a body without knowing the broker's setting."""
+    return body_too_large(MAX_BODY_BYTES, "the most that `body.max_bytes` can be")
+
+
 def parse_duration(text: str | float) -> float:
     """Seconds in `90`, `90s`, `10m`, `2h` or `30d`."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|[smhd]?)\s*", str(text).lower())

@@ -11,7 +11,7 @@ import typer
 from axiowl.cli.shell import Shell
 from axiowl.errors import AxiOwlError
 from axiowl.host import files
-from axiowl.settings import MAX_BODY_BYTES, body_too_large
+from axiowl.settings import MAX_BODY_BYTES, body_over_any_limit
 
 app = typer.Typer(
     help="Send a message to any AI coding session by name, durably, and get the reply.",
@@ -68,7 +68,7 @@ def read_body(shell: Shell, body: str | None, stdin: bool, body_file: str | None
         return body
     most = 2 * MAX_BODY_BYTES + 2  # as UTF-16
     if len(data := shell.read(body_file or "-", most + 1)) > most:
-        raise body_too_large(MAX_BODY_BYTES, "the most that `body.max_bytes` can be")
+        raise body_over_any_limit()
     return files.decode(data, body_file or "standard input")
 
 

@@ -8,7 +8,7 @@ from axiowl.client.link import Link
 from axiowl.client.records import AgentInfo, Answer, Created, Mail, Receipt
 from axiowl.errors import AxiOwlError
 from axiowl.model import MAILBOX, Json, State, new_id
-from axiowl.settings import MAX_BODY_BYTES, body_too_large, parse_duration
+from axiowl.settings import MAX_BODY_BYTES, body_over_any_limit, parse_duration
 from axiowl.wire.frames import error_from
 
 Duration = float | str
@@ -209,7 +209,7 @@ class Calls:
         if not isinstance(request["body"], str):
             return AxiOwlError("bad_request", "`body` must be a string.", hint)
         if len(request["body"]) > MAX_BODY_BYTES:
-            return body_too_large(MAX_BODY_BYTES, "the most that `body.max_bytes` can be")
+            return body_over_any_limit()
         if "expires" in request:
             try:
                 request["expires"] = seconds(request["expires"])

@@ -15,7 +15,7 @@ from axiowl.client.dial import Channel, Patience, reach
 from axiowl.errors import AxiOwlError
 from axiowl.host.paths import StateRoot
 from axiowl.model import Json
-from axiowl.settings import MAX_BODY_BYTES, body_too_large
+from axiowl.settings import body_over_any_limit
 from axiowl.wire import MAX_FRAME_BYTES
 from axiowl.wire.connection import Connection
 from axiowl.wire.frames import decode, encode, error_from, too_large
@@ -40,7 +40,7 @@ class _Request:
         if len(self._line) > MAX_FRAME_BYTES:
             if "body" not in fields:
                 raise too_large()
-            raise body_too_large(MAX_BODY_BYTES, "the most that `body.max_bytes` can be")
+            raise body_over_any_limit()
 
     def line(self) -> bytes:
         if not isinstance(timeout := self._fields.get("timeout"), float):

@@ -4,7 +4,7 @@ from axiowl.errors import AxiOwlError
 from axiowl.model import State
 from axiowl.outbox import brake
 from axiowl.outbox.message import Hold, Message, Phase, on_lane, require, select
-from axiowl.outbox.transaction import EVENTS, IN_MAILBOX, Transaction
+from axiowl.outbox.transaction import EVENTS, IN_MAILBOX, MAILBOX_HANDOFF, Transaction
 from axiowl.outbox.upkeep import CHUNK, take
 
 _OURS = (Hold.PAUSE, Hold.BRAKE, Hold.EDGE)
@@ -91,7 +91,7 @@ def _release(txn: Transaction, message: Message) -> None:
 def lift(txn: Transaction, message: Message, event: str) -> None:
     txn.move(message, State.ACCEPTED, Phase.QUEUED, f"{event} by the operator", event=event)
     if message.is_for_mailbox:
-        txn.trace(message, "handoff_started", {"edge": "mailbox", "method": "inbox"})
+        txn.trace(message, "handoff_started", MAILBOX_HANDOFF)
         txn.move(message, State.AT_PROVIDER, Phase.INBOX, IN_MAILBOX)
 
 
