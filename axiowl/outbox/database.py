@@ -21,6 +21,7 @@ _PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
     "fullfsync = ON",  # on macOS a plain fsync stops at the drive's cache
+    "secure_delete = FAST",  # Debian's default writes zeros over each page of evidence that leaves the database
     "temp_store = MEMORY",
     "cache_size = -8000",
     "journal_size_limit = 16777216",

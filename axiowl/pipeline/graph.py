@@ -7,7 +7,7 @@ Repair passes sends forward: a channel back to resolve would deadlock. A refusal
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 
@@ -29,26 +29,36 @@ log = logging.getLogger(__name__)
 
 
 class Channel:
+    """A memory channel with one reader, which waits on a bare event: anyio's `receive` costs more than most stages."""
+
     def __init__(self, size: int) -> None:
         self._into, self._out = anyio.create_memory_object_stream[list[Send]](size)
-        self.offer = self._into.send_nowait
+        self._filled = asyncio.Event()
+
+    def offer(self, sends: list[Send]) -> None:
+        self._into.send_nowait(sends)
+        self._filled.set()
 
     async def put(self, sends: list[Send]) -> None:
         try:
             self.offer(sends)
         except anyio.WouldBlock:
             await self._into.send(sends)
+            self._filled.set()
 
-    async def __aiter__(self) -> AsyncIterator[list[Send]]:
+    async def feed(self, work: Callable[[list[Send]], Awaitable[None]]) -> None:
         with self._into, self._out:
-            while True:
-                sends = await self._out.receive()
+            while await self._filled.wait():
+                sends: list[Send] = []
                 try:
                     while len(sends) < _BATCH_SENDS:
-                        sends = sends + self._out.receive_nowait()
+                        sends += self._out.receive_nowait()
+                    await anyio.lowlevel.checkpoint()  # more is waiting, and so may other tasks be
                 except anyio.WouldBlock:
-                    pass
-                yield sends
+                    self._filled.clear()
+                if sends:
+                    await _guarded(work, sends)
+                del sends  # bodies are not kept while the stage is idle
 
 
 class Pipeline:
@@ -89,11 +99,11 @@ class Pipeline:
 
     async def run(self) -> None:
         async with anyio.create_task_group() as group:
-            group.start_soon(_stage, self._to_resolve, self._resolve)
-            group.start_soon(_stage, self._to_repair, self._repair_discovery)
-            group.start_soon(_stage, self._to_build, self._build_body)
-            group.start_soon(_stage, self._to_dispatch, self._dispatch)
-            group.start_soon(_stage, self._to_receipt, self._receipt)
+            group.start_soon(self._to_resolve.feed, self._resolve)
+            group.start_soon(self._to_repair.feed, self._repair_discovery)
+            group.start_soon(self._to_build.feed, self._build_body)
+            group.start_soon(self._to_dispatch.feed, self._dispatch)
+            group.start_soon(self._to_receipt.feed, self._receipt)
 
     async def _resolve(self, sends: list[Send]) -> None:
         await self._refresh()
@@ -140,12 +150,6 @@ class Pipeline:
 
     async def _receipt(self, sends: list[Send]) -> None:
         receipt.answer(sends)
-
-
-async def _stage(channel: Channel, work: Callable[[list[Send]], Awaitable[None]]) -> None:
-    async for sends in channel:
-        await _guarded(work, sends)
-        del sends  # bodies are not kept while the stage is idle
 
 
 async def _guarded(work: Callable[[list[Send]], Awaitable[None]], sends: list[Send]) -> bool:
