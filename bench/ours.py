@@ -33,6 +33,7 @@ def _read_and_stamp(root, name, pipe):
 
 class Ours:
     def __init__(self, home, names):
+        home.run("broker", "start")  # with the throwaway home, which a client in this process would not give it
         self.home, self.owl = home, axiowl.Client(home.root)
         for name in names:
             self.owl.create("mailbox", name)
