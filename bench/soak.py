@@ -22,7 +22,7 @@ import psutil
 
 import axiowl
 from axiowl.evidence.logfile import LogFile
-from axiowl.outbox.transaction import LOGS
+from axiowl.outbox.lines import LOGS
 from bench.measure import machine, print_table
 from tests.rig.home import Home, has_ended, until
 from tests.rig.mcp_host import McpHost

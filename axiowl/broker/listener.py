@@ -22,7 +22,7 @@ from axiowl.broker import roles
 from axiowl.errors import AxiOwlError
 from axiowl.host import files
 from axiowl.host.paths import StateRoot
-from axiowl.outbox.transaction import EVENTS
+from axiowl.outbox.lines import EVENTS
 from axiowl.service.core import Core
 from axiowl.wire import MAX_FRAME_BYTES, PROTOCOL
 from axiowl.wire.connection import Connection

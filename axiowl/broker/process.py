@@ -25,7 +25,7 @@ from axiowl.host.config import Config
 from axiowl.host.paths import StateRoot
 from axiowl.host.tasks import Tasks
 from axiowl.outbox.commit import open_outbox
-from axiowl.outbox.transaction import EVENTS
+from axiowl.outbox.lines import EVENTS
 from axiowl.pipeline.graph import own_fault
 from axiowl.service.core import Core
 

@@ -16,7 +16,8 @@ from axiowl.host.config import Config
 from axiowl.host.paths import StateRoot
 from axiowl.outbox import ledgers
 from axiowl.outbox.commit import Outbox
-from axiowl.outbox.transaction import LOGS, Transaction
+from axiowl.outbox.lines import LOGS
+from axiowl.outbox.transaction import Transaction
 
 _LEAD_SECONDS = 0.003
 """The receipt, and a reader that waits for this mail, have the database first."""

@@ -9,7 +9,8 @@ import time
 
 import orjson
 
-from axiowl.outbox.transaction import EVENTS, Transaction
+from axiowl.outbox.lines import EVENTS
+from axiowl.outbox.transaction import Transaction
 
 SMALLEST_STEP = 30.0
 

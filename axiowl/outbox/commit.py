@@ -14,7 +14,8 @@ from axiowl.host.config import Config
 from axiowl.model import Json
 from axiowl.outbox import clock
 from axiowl.outbox.database import Database
-from axiowl.outbox.transaction import Tally, Transaction
+from axiowl.outbox.tally import Tally
+from axiowl.outbox.transaction import Transaction
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,7 +26,14 @@ IDS_AT_ONCE = 1000
 class _Job(NamedTuple):
     work: Callable[[Transaction], Any]
     sync: bool
+    brief: bool
     result: "asyncio.Future[Any]"
+
+
+class _Done(NamedTuple):
+    txn: Transaction
+    results: list[Any]
+    clock_offset: float
 
 
 class Outbox:
@@ -55,13 +63,16 @@ class Outbox:
         """Runs between transactions, so it sees only what is committed."""
         return await self._database.run(query, *arguments)
 
-    def write(self, work: Callable[[Transaction], T], *, sync: bool = True) -> "asyncio.Future[T]":
-        """Without `sync`, the change survives a killed broker but perhaps not a power cut."""
+    def write(self, work: Callable[[Transaction], T], *, sync: bool = True, brief: bool = False) -> "asyncio.Future[T]":
+        """Without `sync`, the change survives a killed broker but perhaps not a power cut.
+
+        A `brief` job touches only fresh pages, so its statements may run on the loop. The commit never does.
+        """
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         if self._closed:
             result.set_exception(_stopping())
         else:
-            self._jobs.append(_Job(work, sync, result))
+            self._jobs.append(_Job(work, sync, brief, result))
             self._work.set()
         return result
 
@@ -112,7 +123,7 @@ class Outbox:
 
     async def _commit(self, jobs: list[_Job]) -> None:
         try:
-            txn, results = await self._database.run(self._transact, jobs)
+            txn, results, _ = await self._transact(jobs)
         except Exception as error:
             if isinstance(error, AxiOwlError):
                 self.fault = error
@@ -129,7 +140,19 @@ class Outbox:
         for listener in self.listeners:
             listener(txn)
 
-    def _transact(self, db: sqlite3.Connection, jobs: list[_Job]) -> tuple[Transaction, list[Any]]:
+    async def _transact(self, jobs: list[_Job]) -> _Done:
+        """Two threads that both run Python trade its lock at every statement, and neither overlaps the sync."""
+        database = self._database
+        if database.is_idle and not self._tally_is_stale and all(job.brief for job in jobs):
+            done = await database.run(self._finish, database.run_here(self._begin, jobs))
+        else:
+            done = await database.run(lambda db: self._finish(db, self._begin(db, jobs)))
+        if self.is_gone:
+            hint = "Try again: a new broker will start."
+            raise AxiOwlError("storage_failed", f"{database.path} was deleted under the broker.", hint)
+        return done
+
+    def _begin(self, db: sqlite3.Connection, jobs: list[_Job]) -> _Done:
         if self._tally_is_stale:
             self.tally, self._tally_is_stale = Tally(db, self._log_floors), False
         if (sync := any(job.sync for job in jobs)) != self._syncing:
@@ -146,18 +169,25 @@ class Outbox:
                 except AxiOwlError as error:
                     results.append(error)
             txn.save_evidence()
-            db.execute("COMMIT")
-            self._clock_offset = offset
         except BaseException:
-            self._tally_is_stale = True
-            if db.in_transaction:
-                db.execute("ROLLBACK")
-            self.tally, self._tally_is_stale = Tally(db, self._log_floors), False
+            self._roll_back(db)
             raise
-        if self.is_gone:
-            hint = "Try again: a new broker will start."
-            raise AxiOwlError("storage_failed", f"{self._database.path} was deleted under the broker.", hint)
-        return txn, results
+        return _Done(txn, results, offset)
+
+    def _finish(self, db: sqlite3.Connection, done: _Done) -> _Done:
+        try:
+            db.commit()
+            self._clock_offset = done.clock_offset
+        except BaseException:
+            self._roll_back(db)
+            raise
+        return done
+
+    def _roll_back(self, db: sqlite3.Connection) -> None:
+        self._tally_is_stale = True
+        if db.in_transaction:
+            db.execute("ROLLBACK")
+        self.tally, self._tally_is_stale = Tally(db, self._log_floors), False
 
 
 def _stopping() -> AxiOwlError:

@@ -3,8 +3,9 @@
 from axiowl.errors import AxiOwlError
 from axiowl.model import State
 from axiowl.outbox import brake
-from axiowl.outbox.message import Hold, Message, Phase, on_lane, require, select
-from axiowl.outbox.transaction import EVENTS, IN_MAILBOX, MAILBOX_HANDOFF, Transaction
+from axiowl.outbox.lines import EVENTS, IN_MAILBOX, MAILBOX_HANDOFF
+from axiowl.outbox.message import Hold, Message, Phase, require, select
+from axiowl.outbox.transaction import Transaction
 from axiowl.outbox.upkeep import CHUNK, take
 
 _OURS = (Hold.PAUSE, Hold.BRAKE, Hold.EDGE)
@@ -66,7 +67,7 @@ def resume(txn: Transaction) -> tuple[int, bool]:
 
 
 def purge(txn: Transaction, lane: str) -> tuple[int, bool]:
-    unread = take(on_lane(txn.db, lane, Phase.INBOX))
+    unread = take(txn.unread(lane))
     for message in unread:
         txn.move(message, State.CANCELLED, Phase.DONE, "purged from the inbox, unread")
     return len(unread), len(unread) == CHUNK

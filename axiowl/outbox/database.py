@@ -34,12 +34,29 @@ class Database(aiosqlite.Connection):
     def __init__(self, path: str) -> None:
         super().__init__(lambda: _open(path), iter_chunk_size=64)
         self.path = path
+        self._given = self._finished = 0
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        self._given += 1
+        return await self._execute(self._on_thread, work, arguments)  # type: ignore[no-any-return,no-untyped-call]
+
+    @property
+    def is_idle(self) -> bool:
+        """The thread has nothing in hand, not even for a caller that was cancelled."""
+        return self._given == self._finished
+
+    def run_here(self, work: Callable[..., T], *arguments: Any) -> T:
+        """On the caller's own thread, which for the loop is safe only while `is_idle`."""
         try:
-            return await self._execute(work, self._conn, *arguments)  # type: ignore[no-any-return,no-untyped-call]
+            return work(self._conn, *arguments)
         except sqlite3.Error as error:
             raise translate(self.path, error) from error
+
+    def _on_thread(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        try:
+            return self.run_here(work, *arguments)
+        finally:
+            self._finished += 1
 
 
 def migrations() -> list[Path]:
@@ -76,7 +93,7 @@ def _open(path: str) -> sqlite3.Connection:
             _create(path)
         elif not os.path.getsize(path):  # which SQLite would take for a new database
             raise damaged(path, "it is empty")
-        db = sqlite3.connect(path, isolation_level=None, cached_statements=256, timeout=2)
+        db = sqlite3.connect(path, isolation_level=None, cached_statements=256, timeout=2, check_same_thread=False)
         try:
             for pragma in _PRAGMAS:
                 db.execute(f"PRAGMA {pragma}")

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, MAILBOX, Identity, Json, State, may_move
 from axiowl.outbox import brake
+from axiowl.outbox.lines import DELIVERY, Facts
 from axiowl.outbox.message import Content, Message, Phase, find, find_all, select, status_of
-from axiowl.outbox.transaction import DELIVERY, Transaction
+from axiowl.outbox.transaction import Transaction
 
 
 class Offer(NamedTuple):
@@ -16,7 +17,7 @@ class Offer(NamedTuple):
     address: str
     key: str
     draft: tuple[Message, Content] | AxiOwlError
-    facts: Json
+    facts: Facts
     """For the evidence: how the sender and the target were resolved."""
 
 
@@ -47,7 +48,9 @@ def accept(txn: Transaction, intakes: list[Intake]) -> list[list[Json] | AxiOwlE
                 receipts.append(_admit(txn, message, content, offer.facts))
                 known[message.id] = keyed[message.key] = message
             else:
-                txn.record(DELIVERY, "duplicate", {"message_id": message.id, "to": message.to_name, **offer.facts})
+                txn.record(
+                    DELIVERY, "duplicate", {"message_id": message.id, "to": message.to_name, **dict(offer.facts)}
+                )
                 receipts.append(status_of(message, duplicate=offer.message_id != message.id))
         results.append(receipts)
     txn.save_added()
@@ -100,7 +103,7 @@ def _full(what: str, setting: str) -> AxiOwlError:
     return AxiOwlError("queue_full", f"{what}, and `{setting}` allows no more.", "Try again once some has been read.")
 
 
-def _admit(txn: Transaction, message: Message, content: Content, facts: Json) -> Json:
+def _admit(txn: Transaction, message: Message, content: Content, facts: Facts) -> Json:
     message.created_at = txn.now
     if message.sender_provider != MAILBOX:
         brake.apply(txn, message)
@@ -134,7 +137,12 @@ def _answers(reply: Message, original: Message) -> bool:
 
 def _record_refusal(txn: Transaction, intake: Intake, error: AxiOwlError) -> None:
     for offer in intake.offers:
-        fields = {"message_id": offer.message_id, "to": offer.address[:200], **offer.facts, "handoff_started": False}
+        fields = {
+            "message_id": offer.message_id,
+            "to": offer.address[:200],
+            **dict(offer.facts),
+            "handoff_started": False,
+        }
         if not isinstance(offer.draft, AxiOwlError):
             message = offer.draft[0]
             fields |= {"from": message.sender_name, "provider": message.provider, "node_id": message.node}

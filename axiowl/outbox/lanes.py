@@ -7,7 +7,7 @@ import orjson
 
 from axiowl.model import State
 from axiowl.outbox import brake
-from axiowl.outbox.message import Content, Hold, Message, Phase, content, find, on_lane, select
+from axiowl.outbox.message import ON_LANE, Content, Hold, Message, Phase, content, find, on_lane, select
 from axiowl.outbox.transaction import Transaction
 from axiowl.outbox.upkeep import CHUNK, expire_if_due
 
@@ -23,8 +23,8 @@ def head(db: sqlite3.Connection, lane: str, awaited: Container[str]) -> Message 
 
 def doubts(db: sqlite3.Connection, lane: str, after: int, since: float) -> list[Message]:
     """The next uncertain messages that an edge can look for: those that an attempt has marked."""
-    where = "lane = ? AND phase = ? AND phase != '' AND seq > ? AND updated_at >= ? AND mark != '' ORDER BY seq LIMIT ?"
-    return list(select(db, where, lane, Phase.DOUBT, after, since, CHUNK))
+    where = f"lane = ? AND phase = 'doubt' AND {ON_LANE} AND seq > ? AND updated_at >= ? AND mark != ''"
+    return list(select(db, f"{where} ORDER BY seq LIMIT ?", lane, after, since, CHUNK))
 
 
 def unchanged(db: sqlite3.Connection, message: Message) -> Message | None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import orjson
 
 from axiowl.model import Agent, Json
-from axiowl.outbox.transaction import CREATES, Transaction
+from axiowl.outbox.lines import CREATES
+from axiowl.outbox.transaction import Transaction
 
 _EVIDENCE_BYTES = 2 * 2**20
 MIRROR_PAGE = 2000

@@ -116,6 +116,8 @@ class Content(NamedTuple):
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Message))
 COLUMNS = ", ".join(FIELDS)
+ON_LANE = "phase != '' AND phase != 'inbox'"
+"""What a query must say to use the index `unfinished`. A mailbox's unread mail is found through `unread`."""
 
 
 def select(db: sqlite3.Connection, where: str, *values: object) -> Iterator[Message]:
@@ -149,7 +151,8 @@ def not_found(message_id: str) -> AxiOwlError:
 
 def on_lane(db: sqlite3.Connection, lane: str, phase: str, after: int = 0) -> Iterator[Message]:
     """Oldest first."""
-    return select(db, "lane = ? AND phase = ? AND phase != '' AND seq > ? ORDER BY seq", lane, phase, after)
+    assert phase != Phase.INBOX
+    return select(db, f"lane = ? AND phase = '{phase}' AND {ON_LANE} AND seq > ? ORDER BY seq", lane, after)
 
 
 def in_run(db: sqlite3.Connection, run_id: str, after: int, limit: int) -> list[Message]:

@@ -3,10 +3,12 @@
 import sqlite3
 from typing import NamedTuple
 
+from axiowl.outbox import unread
 from axiowl.outbox.message import Hold, Message, Phase, content, find_all, on_lane, select
 from axiowl.outbox.reading import PAGE_BYTES
+from axiowl.outbox.tally import Tally
 
-_ON_LANE = (Phase.QUEUED, Phase.ATTEMPT, Phase.WATCH, Phase.INBOX, Phase.LENT, Phase.FAR)
+_ON_LANE = (Phase.QUEUED, Phase.ATTEMPT, Phase.WATCH, Phase.LENT, Phase.FAR)
 _HOLDS = (Hold.BRAKE, Hold.EDGE, Hold.PROVIDER, Hold.PAUSE)
 
 
@@ -19,12 +21,13 @@ class Overview(NamedTuple):
     """Newest first."""
 
 
-def overview(db: sqlite3.Connection, lanes: list[str], any_uncertain: bool, limit: int) -> Overview:
+def overview(db: sqlite3.Connection, tally: Tally, lanes: list[str], limit: int) -> Overview:
     oldest = {}
     for lane in lanes:
-        if heads := [head for phase in _ON_LANE if (head := next(on_lane(db, lane, phase), None))]:
+        queues = [unread.messages(db, tally.filed, lane), *(on_lane(db, lane, phase) for phase in _ON_LANE)]
+        if heads := [head for queue in queues if (head := next(queue, None))]:
             oldest[lane] = min(heads, key=lambda head: head.seq)
-    stuck = list(select(db, "phase = 'doubt' ORDER BY seq LIMIT ?", limit)) if any_uncertain else []
+    stuck = list(select(db, "phase = 'doubt' ORDER BY seq LIMIT ?", limit)) if tally.uncertain else []
     for hold in _HOLDS:
         stuck += select(db, "hold != '' AND hold = ? ORDER BY seq LIMIT ?", hold, limit - len(stuck))
     return Overview(oldest, stuck, list(select(db, "true ORDER BY seq DESC LIMIT ?", limit)))

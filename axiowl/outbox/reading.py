@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from axiowl.model import LOCAL, Json, State, may_move
-from axiowl.outbox import brake, controls, upkeep
-from axiowl.outbox.message import Hold, Message, Phase, content, find_all, mail_of, on_lane, require
+from axiowl.outbox import brake, controls, unread, upkeep
+from axiowl.outbox.message import ON_LANE, Hold, Message, Phase, content, find_all, mail_of, on_lane, require
 from axiowl.outbox.transaction import Transaction
 
 PAGE_MESSAGES = 500
 PAGE_BYTES = 2 * 2**20
+_OTHER_MAIL_SEARCHED = 10_000
 _READABLE = (Phase.INBOX, Phase.QUEUED)
 _RETURNS_TO: dict[str, str] = {State.AT_PROVIDER: Phase.INBOX, State.UNCERTAIN: Phase.DOUBT}
 
@@ -33,6 +34,8 @@ class Shelf(NamedTuple):
 
 
 def read(txn: Transaction, shelf: Shelf, lend: bool) -> Page:
+    if lend and shelf.is_mailbox:  # a peek writes nothing, so that it works on a full disk
+        txn.file_unread()
     while True:
         messages, more = _readable(txn, shelf)
         mail = [each for message in messages if (each := _mail(txn, message, lend))]
@@ -54,8 +57,8 @@ def give_back(txn: Transaction, ids: Iterable[str]) -> None:
 
 
 def lent_on(db: sqlite3.Connection, lanes: Iterable[str]) -> list[str]:
-    query = "SELECT id FROM messages WHERE lane = ? AND phase = ? AND phase != '' ORDER BY seq"
-    return [message_id for lane in lanes for (message_id,) in db.execute(query, (lane, Phase.LENT))]
+    query = f"SELECT id FROM messages WHERE lane = ? AND phase = 'lent' AND {ON_LANE} ORDER BY seq"
+    return [message_id for lane in lanes for (message_id,) in db.execute(query, (lane,))]
 
 
 def take_up_loans(txn: Transaction, ids: Iterable[str]) -> None:
@@ -104,19 +107,20 @@ def gather(txn: Transaction, ids: list[str], asker: str | None, budget: int) -> 
         if _can_be_lent(reply) and reply.node == LOCAL and (fits or not asker):
             lent.append(reply.id)
             _lend(txn, reply)
-    return Gathered(questions, replies, left, lent, _other_mail(txn.db, own))
+    return Gathered(questions, replies, left, lent, _other_mail(txn, own))
 
 
-def _other_mail(db: sqlite3.Connection, questions: list[Message]) -> dict[str, list[str]]:
+def _other_mail(txn: Transaction, questions: list[Message]) -> dict[str, list[str]]:
     """What each silent target has sent its asker since, without naming the question."""
     silent = [question for question in questions if not question.reply_id]
     since: dict[tuple[str, str], list[tuple[int, str]]] = {}
     for asker in {question.sender_lane for question in silent}:
-        query = (
-            "SELECT seq, id, sender_lane FROM messages WHERE lane = ? AND phase IN ('inbox', 'queued') "
-            "AND phase != '' AND seq > ? LIMIT 10000"
+        after, columns = min(question.seq for question in silent), "seq, id, sender_lane"
+        query = f"SELECT {columns} FROM messages WHERE lane = ? AND phase = 'queued' AND {ON_LANE} AND seq > ?"
+        waiting = itertools.chain(
+            unread.rows(txn.db, txn.tally.filed, asker, after, columns), txn.db.execute(query, (asker, after))
         )
-        for seq, message_id, sender in db.execute(query, (asker, min(question.seq for question in silent))):
+        for seq, message_id, sender in itertools.islice(waiting, _OTHER_MAIL_SEARCHED):
             since.setdefault((asker, sender), []).append((seq, message_id))
     return {q.id: [each for seq, each in since.get((q.sender_lane, q.lane), []) if seq > q.seq][:20] for q in silent}
 
@@ -125,7 +129,10 @@ def _readable(txn: Transaction, shelf: Shelf) -> tuple[list[Message], bool]:
     """A session's mail stops at a brake, as it would if it were pushed."""
     chosen: list[Message] = []
     size = 0
-    waiting = on_lane(txn.db, shelf.lane, Phase.INBOX if shelf.is_mailbox else Phase.QUEUED, shelf.after)
+    if shelf.is_mailbox:
+        waiting = txn.unread(shelf.lane, shelf.after)
+    else:
+        waiting = on_lane(txn.db, shelf.lane, Phase.QUEUED, shelf.after)
     if txn.tally.uncertain and not shelf.is_mailbox:
         waiting = itertools.chain(filter(_can_be_lent, on_lane(txn.db, shelf.lane, Phase.DOUBT, shelf.after)), waiting)
     for message in waiting:

@@ -16,7 +16,7 @@ from axiowl.errors import AxiOwlError
 from axiowl.model import DEAD, LOCAL, Json, State, may_move
 from axiowl.outbox import intake
 from axiowl.outbox.intake import Intake
-from axiowl.outbox.message import Hold, Message, Phase, find_all, on_lane, select
+from axiowl.outbox.message import ON_LANE, Hold, Message, Phase, find_all, on_lane, select
 from axiowl.outbox.transaction import PAUSED, Transaction
 from axiowl.outbox.upkeep import CHUNK, expire_if_due, take
 from axiowl.text import one_line
@@ -59,7 +59,7 @@ def begin(
     finished: dict[str, bool] = {}
     if store_of(txn.db, node) != store:
         return parcels, dict.fromkeys(lanes, True)
-    query = "SELECT count(*), total(size), max(seq) FROM messages WHERE lane = ? AND phase = 'attempt' AND phase != ''"
+    query = f"SELECT count(*), total(size), max(seq) FROM messages WHERE lane = ? AND phase = 'attempt' AND {ON_LANE}"
     for lane in lanes:
         open_messages, open_bytes, last = txn.db.execute(query, (lane,)).fetchone()
         chosen: list[Message] = []
@@ -163,7 +163,7 @@ def nodes_with(db: sqlite3.Connection, store: str) -> list[str]:
 
 def change_store(txn: Transaction, node: str, store: str, reason: str) -> bool:
     """All that the old store had or may have had becomes uncertain. Returns whether to call this again."""
-    where = "lane > ? AND lane < ? AND phase != '' AND (phase IN ('attempt', 'far') OR phase = 'doubt' AND mark != '')"
+    where = f"lane > ? AND lane < ? AND {ON_LANE} AND (phase IN ('attempt', 'far') OR phase = 'doubt' AND mark != '')"
     crossed = take(select(txn.db, where, f"{node}/", f"{node}0"))
     for message in crossed:
         message.mark = ""

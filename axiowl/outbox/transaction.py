@@ -1,71 +1,34 @@
 """One transaction: the only way to add or move a message, so that its evidence and its notice commit with it."""
 
-import itertools
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import cache
 from hashlib import sha256
 from operator import attrgetter
 from typing import Any
 
-import orjson
-
 from axiowl import envelope
 from axiowl.model import LOCAL, SYSTEM, TROUBLE, Identity, Json, State, iso, may_move, new_id
+from axiowl.outbox import lines, unread
+from axiowl.outbox.lines import DELIVERY, IN_MAILBOX, Facts
 from axiowl.outbox.message import COLUMNS, FIELDS, Content, Hold, Message, Phase
+from axiowl.outbox.tally import Tally
 from axiowl.settings import Settings
 
-DELIVERY, EVENTS, CREATES = LOGS = ("delivery", "events", "create-lifecycle")
 PAUSED = "delivery is paused; `axiowl resume` releases it"
-IN_MAILBOX = "in the mailbox, until it is read"
-MAILBOX_HANDOFF = {"edge": "mailbox", "method": "inbox"}
 
 _MOVING = FIELDS[FIELDS.index("expires_at") :]
 _CHANGING = tuple(name for name in _MOVING if name != "seq")
-_UPDATE = f"UPDATE messages SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE seq = ? AND phase = ?"
-_row, _changing = attrgetter(*FIELDS), attrgetter(*_CHANGING)
+# Here and in every query: a bare `phase = ?` might fit a partial index, so SQLite would compile it for each value.
+_UPDATE = f"UPDATE messages SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE seq = ? AND +phase = ?"
+_BLANK = {"released": "''", "mark": "''", "reply_id": "''", "drops": "0", "redelivered": "0"}
+"""Of a new message. A literal costs less than a bound value."""
+_NEW_ROW = ",".join(_BLANK.get(name, "?") for name in FIELDS)
+_row, _changing = attrgetter(*(name for name in FIELDS if name not in _BLANK)), attrgetter(*_CHANGING)
 _AT_PROVIDER, _ACCEPTED = State.AT_PROVIDER.value, State.ACCEPTED.value
-_IN_MAILBOX = {"state": _AT_PROVIDER, "reason": IN_MAILBOX}
 _OFF_LANE = (Phase.DONE, Phase.DOUBT)
-
-
-class Tally:
-    """What the tables hold, kept in memory. Read afresh after a rollback."""
-
-    def __init__(self, db: sqlite3.Connection, log_floors: dict[str, int]) -> None:
-        self.lanes: dict[str, list[int]] = {}
-        """Lane -> [messages, bytes] that wait on it."""
-        self.total_messages = self.total_bytes = self.uncertain = 0
-        self.held: int = db.execute("SELECT count(*) FROM messages WHERE hold != ''").fetchone()[0]
-        self.phases_at_start: list[tuple[str, str]] = []
-        query = "SELECT lane, phase, count(*), sum(size) FROM messages WHERE phase != '' GROUP BY lane, phase"
-        for lane, phase, messages, size in db.execute(query):
-            self.phases_at_start.append((lane, phase))
-            if phase == Phase.DOUBT:
-                self.uncertain += messages
-            else:
-                self.count(lane, messages, size)
-        meta = dict(db.execute("SELECT name, value FROM meta"))
-        self.store_id: str = meta["store_id"]
-        self.paused = bool(meta.get("paused"))
-        self.last_seq: int = db.execute("SELECT coalesce(max(seq), 0) FROM messages").fetchone()[0]
-        unwritten = dict(db.execute("SELECT log, max(last_seq) FROM evidence GROUP BY log"))
-        self.log_seq: dict[str, int] = {
-            log: max(unwritten.get(log, 0), meta.get(f"seq:{log}", 0), log_floors.get(log, 0)) for log in LOGS
-        }
-
-    def count(self, lane: str, messages: int, size: int) -> None:
-        self.total_messages += messages
-        self.total_bytes += size
-        if not (backlog := self.lanes.get(lane)):
-            self.lanes[lane] = [messages, size]
-        elif backlog[0] + messages:
-            backlog[0] += messages
-            backlog[1] += size
-        else:
-            del self.lanes[lane]
 
 
 class Transaction:
@@ -78,66 +41,62 @@ class Transaction:
         """Lanes whose next message may have changed, other than by the lane's own doing."""
         self.lines: dict[str, bytearray] = defaultdict(bytearray)
         self._at = iso(self.now)
-        self._unsaved: list[tuple[Message, Content]] = []
+        self._at_bytes = self._at.encode()
+        self._new_rows: list[object] = []
+        self._new_contents: list[object] = []
 
-    def record(self, log: str, event: str, fields: Json) -> None:
-        """Add a line of evidence."""
-        self._append(log, {"seq": 0, "at": self._at, "event": event, **fields})
+    def record(self, log: str, event: str, fields: Json) -> int:
+        """Add a line of evidence, and return its seq."""
+        seq = self.tally.log_seq[log] + 1
+        self.lines[log] += lines.line(seq, self._at, event, fields)
+        self.tally.log_seq[log] = seq
+        return seq
 
     def trace(self, message: Message, event: str, fields: Json) -> None:
         """Add a line to a message's own trail. The message must then be saved."""
-        line = {
-            "seq": 0,
-            "at": self._at,
-            "event": event,
-            "message_id": message.id,
-            "to": message.to_name,
-            "from": message.sender_name,
-            **fields,
-        }
-        if message.run_id:
-            line["run_id"] = message.run_id
-        message.trail = f"{message.trail} {self._append(DELIVERY, line)}"
+        fields = lines.about(message.id, message.to_name, message.sender_name, message.run_id, fields)
+        message.trail = f"{message.trail} {self.record(DELIVERY, event, fields)}"
 
-    def add(self, message: Message, content: Content, facts: Json) -> None:
+    def add(self, message: Message, content: Content, facts: Facts) -> None:
         """Put a new message on its lane. It is in the table after `save_added`."""
-        self.tally.last_seq = message.seq = self.tally.last_seq + 1
-        self.tally.count(message.lane, 1, message.size)
-        # All afresh, since a job is run again after a commit that failed.
-        message.updated_at, message.state, message.phase, message.trail = self.now, _ACCEPTED, Phase.QUEUED, ""
-        route = {
-            "state": _ACCEPTED,
-            "provider": message.provider,
-            "provider_session_id": message.session_id,
-            "node_id": message.node,
-            "from_session_id": message.sender_session,
-            "from_node": message.sender_node,
-            "identity": message.identity,
-            "receipt_for": message.receipt_for or None,
-            "body_policy": "fenced_verbatim",
-            "body_bytes": message.size,
-            "body_sha256": message.digest,
-            **facts,
-        }
-        self.trace(message, _ACCEPTED, route)
-        for_mailbox = message.is_for_mailbox
-        if self.tally.paused and not message.hold and (message.sender_lane or not for_mailbox):
+        tally, for_mailbox = self.tally, message.is_for_mailbox
+        tally.last_seq = message.seq = tally.last_seq + 1
+        tally.count(message.lane, 1, message.size)
+        if tally.paused and not message.hold and (message.sender_lane or not for_mailbox):
             message.hold, message.reason = Hold.PAUSE, PAUSED
+        # All afresh, since a job is run again after a commit that failed.
+        message.updated_at = self.now
+        first = last = tally.log_seq[DELIVERY] + 1
+        if for_mailbox and not message.hold:
+            message.state, message.phase, message.reason = _AT_PROVIDER, Phase.INBOX, IN_MAILBOX
+            message.trail = f" {first} {first + 1} {(last := first + 2)}"
+        else:
+            message.state, message.phase, message.trail = _ACCEPTED, Phase.QUEUED, f" {first}"
+        self.lines[DELIVERY] += lines.opening(message, facts, first, self._at_bytes)
+        tally.log_seq[DELIVERY] = last
         if message.hold:
-            self.tally.held += 1
+            tally.held += 1
             message.state = message.noticed = State.HELD  # the receipt itself tells the sender
             self.trace(message, State.HELD, {"state": State.HELD, "reason": message.reason})
-        elif for_mailbox:
-            message.state, message.phase, message.reason = _AT_PROVIDER, Phase.INBOX, IN_MAILBOX
-            self.trace(message, "handoff_started", MAILBOX_HANDOFF)
-            self.trace(message, _AT_PROVIDER, _IN_MAILBOX)
-        self._unsaved.append((message, content))
+        self._new_rows += _row(message)
+        self._new_contents += (message.seq, *content)
         self.added.append(message)
 
     def save_added(self) -> None:
-        unsaved, self._unsaved = self._unsaved, []
-        self._insert("messages", COLUMNS, [_row(message) for message, _ in unsaved])
-        self._insert("contents", "seq, head, tail, body", [(message.seq, *content) for message, content in unsaved])
+        self._insert(f"messages ({COLUMNS})", _NEW_ROW, self._new_rows)
+        self._insert("contents (seq, head, tail, body)", "?,?,?,?", self._new_contents)
+        self._new_rows, self._new_contents = [], []
+        if self.tally.last_seq - self.tally.filed > unread.MOST_UNFILED:
+            self.file_unread()
+
+    def file_unread(self) -> None:
+        if self.tally.filed < self.tally.last_seq:
+            unread.file(self.db, self.tally.filed)
+            self.tally.filed = self.tally.last_seq
+
+    def unread(self, lane: str, after: int = 0) -> Iterator[Message]:
+        """A mailbox's unread mail, oldest first."""
+        return unread.messages(self.db, self.tally.filed, lane, after)
 
     def move(
         self,
@@ -182,15 +141,8 @@ class Transaction:
         self.db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, value))
 
     def save_evidence(self) -> None:
-        rows = [(log, self.tally.log_seq[log], lines) for log, lines in self.lines.items()]
-        self._insert("evidence", "log, last_seq, lines", rows)
-
-    def _append(self, log: str, line: Json) -> int:
-        log_seq = self.tally.log_seq
-        line["seq"] = seq = log_seq[log] + 1
-        self.lines[log] += orjson.dumps(line, None, orjson.OPT_APPEND_NEWLINE)
-        log_seq[log] = seq
-        return seq
+        for log, text in self.lines.items():
+            self._insert("evidence (log, last_seq, lines)", "?,?,?", [log, self.tally.log_seq[log], text])
 
     def _notify(self, about: Message) -> None:
         """A notice has no sender's lane, so it causes no notice. It fits whatever the backlog."""
@@ -217,20 +169,18 @@ class Transaction:
         )
         if not notice.is_for_mailbox and self.settings.expiry_session:
             notice.expires_at = self.now + self.settings.expiry_session
-        self.add(notice, Content(*envelope.wrap_notice(body, notice_id), data), {"sender_resolved_by": "notice"})
+        self.add(notice, Content(*envelope.wrap_notice(body, notice_id), data), (("sender_resolved_by", "notice"),))
         self.save_added()
 
-    def _insert(self, table: str, columns: str, rows: Sequence[Sequence[object]]) -> None:
-        """Many rows to a statement: `executemany` would wait for the interpreter's lock after each row."""
-        start = 0
-        while start < len(rows):
-            count = min(64, 1 << (len(rows) - start).bit_length() - 1)
-            values = list(itertools.chain.from_iterable(rows[start : start + count]))
-            self.db.execute(_insert_statement(table, columns, count), values)
-            start += count
+    def _insert(self, table: str, row: str, values: list[object]) -> None:
+        """Many rows to a statement: `executemany` would give up the interpreter's lock at each row."""
+        start, width = 0, row.count("?")
+        while left := (len(values) - start) // width:
+            count = min(64, 1 << left.bit_length() - 1)
+            self.db.execute(_insert_statement(table, row, count), values[start : (start := start + count * width)])
 
 
 @cache
-def _insert_statement(table: str, columns: str, count: int) -> str:
-    row = "(" + ",".join("?" * len(columns.split(","))) + ")"
-    return f"INSERT INTO {table} ({columns}) VALUES {','.join([row] * count)}"
+def _insert_statement(table: str, row: str, count: int) -> str:
+    """Any failure rolls back the whole transaction, so OR FAIL spares SQLite a journal for the statement."""
+    return f"INSERT OR FAIL INTO {table} VALUES {','.join([f'({row})'] * count)}"

@@ -41,7 +41,7 @@ def is_intact(message: Message, stored: Content) -> bool:
 
 def fail_lane(txn: Transaction, lane: str, reason: str) -> bool:
     """Fail what waits for an agent that is gone. Returns whether more may remain."""
-    waiting = take(itertools.chain(on_lane(txn.db, lane, Phase.QUEUED), on_lane(txn.db, lane, Phase.INBOX)))
+    waiting = take(itertools.chain(on_lane(txn.db, lane, Phase.QUEUED), txn.unread(lane)))
     for message in waiting:
         txn.move(message, State.FAILED, Phase.DONE, reason)
     return len(waiting) == CHUNK

@@ -6,8 +6,9 @@ from hashlib import sha256
 from axiowl import envelope
 from axiowl.errors import AxiOwlError
 from axiowl.host.config import Config
-from axiowl.model import LOCAL, MAILBOX, Agent, Json
+from axiowl.model import LOCAL, MAILBOX, Agent
 from axiowl.outbox.intake import Intake, Offer
+from axiowl.outbox.lines import Facts
 from axiowl.outbox.message import Content, Message
 from axiowl.pipeline.send import Send
 from axiowl.providers.edges import check_fits, edge_class
@@ -26,9 +27,9 @@ class Builder:
         if not error and len(data) > (limit := self._config.settings.body_max_bytes):
             error = body_too_large(limit)
         sender = send.sender
-        facts: Json = {"sender_resolved_by": sender and sender.resolved_by, "targeted_discovery": send.discovered}
+        facts: Facts = ("sender_resolved_by", sender and sender.resolved_by), ("targeted_discovery", send.discovered)
         if send.run_id:
-            facts["run_id"] = send.run_id
+            facts += (("run_id", send.run_id),)
         fence = envelope.fence_for(send.body)
         offers = []
         for index, address in enumerate(send.to):

@@ -54,7 +54,7 @@ class Dispatcher:
                 if type(offer.draft) is tuple and not (message := offer.draft[0]).is_for_mailbox:
                     message.reason = self.waits_for(message)
         try:
-            results = await self._outbox.write(lambda txn: intake.accept(txn, intakes))
+            results = await self._outbox.write(lambda txn: intake.accept(txn, intakes), brief=True)
         except AxiOwlError as error:
             results = [error] * len(sends)
         for send, result in zip(sends, results, strict=True):

@@ -9,7 +9,7 @@ from axiowl.errors import AxiOwlError
 from axiowl.host.tasks import Tasks
 from axiowl.model import LOCAL, MAILBOX, Agent, Json, Reach, Sighting
 from axiowl.outbox.commit import Outbox
-from axiowl.outbox.transaction import EVENTS
+from axiowl.outbox.lines import EVENTS
 from axiowl.providers.base import Edge
 from axiowl.providers.edges import Edges
 from axiowl.providers.table import PROVIDERS

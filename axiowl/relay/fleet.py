@@ -15,7 +15,7 @@ import anyio
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, Json, iso
-from axiowl.outbox.transaction import EVENTS
+from axiowl.outbox.lines import EVENTS
 from axiowl.registry.nodes import NATS, Node
 from axiowl.relay import frames, membership, packets, roster
 from axiowl.relay.carrier import Station

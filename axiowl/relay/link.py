@@ -12,8 +12,9 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.model import Json, iso, new_id
 from axiowl.outbox import relay
+from axiowl.outbox.lines import EVENTS
 from axiowl.outbox.message import Message
-from axiowl.outbox.transaction import EVENTS, Transaction
+from axiowl.outbox.transaction import Transaction
 from axiowl.registry.nodes import Node
 from axiowl.registry.watched import Patch
 from axiowl.relay import frames

@@ -14,8 +14,9 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, MAILBOX, Agent, Json, iso
 from axiowl.outbox import relay
+from axiowl.outbox.lines import EVENTS
 from axiowl.outbox.message import Phase
-from axiowl.outbox.transaction import EVENTS, Transaction
+from axiowl.outbox.transaction import Transaction
 from axiowl.registry.nodes import NATS, SSH, Node, checked_node_id
 from axiowl.relay import frames
 from axiowl.relay.carrier import Station

@@ -9,7 +9,7 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, SYSTEM, Agent, Json, iso
 from axiowl.outbox import upkeep
-from axiowl.outbox.transaction import EVENTS
+from axiowl.outbox.lines import EVENTS
 from axiowl.pipeline.resolve import ambiguous
 from axiowl.providers.edges import check_provider
 from axiowl.registry.agents import OPERATOR, checked_name, is_mailbox

@@ -16,8 +16,8 @@ from axiowl.host.paths import StateRoot
 from axiowl.host.tasks import Tasks
 from axiowl.model import Json
 from axiowl.outbox.commit import Outbox
+from axiowl.outbox.lines import EVENTS
 from axiowl.outbox.relay import Arrival
-from axiowl.outbox.transaction import EVENTS
 from axiowl.pipeline.build_body import Builder
 from axiowl.pipeline.dispatch import Dispatcher
 from axiowl.pipeline.graph import Pipeline

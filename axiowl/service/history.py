@@ -15,8 +15,8 @@ from axiowl.errors import AxiOwlError
 from axiowl.evidence import timeline
 from axiowl.model import DEAD, LOCAL, Agent, Json, Reach, State, iso
 from axiowl.outbox import overview
+from axiowl.outbox.lines import DELIVERY, LOGS
 from axiowl.outbox.message import Hold, Message, Phase, find, in_run, not_found
-from axiowl.outbox.transaction import DELIVERY, LOGS
 from axiowl.service.core import Core, Party
 from axiowl.service.overview import status
 from axiowl.service.reading import describe
@@ -89,7 +89,7 @@ async def snapshot(core: Core, party: Party, rows: int) -> Json:
     # Copies, since the originals change under the thread. Each is one quick step in C.
     backlog, agents = tally.lanes.copy(), core.registry.rows.copy()
     reach, lanes = await anyio.to_thread.run_sync(_survey, core, agents, backlog, limit)
-    mail = await core.outbox.read(overview.overview, [k for k in lanes if k in backlog], tally.uncertain > 0, limit)
+    mail = await core.outbox.read(overview.overview, tally, [lane for lane in lanes if lane in backlog], limit)
     listed = [_lane(core, agents.get(lane), mail.oldest.get(lane), backlog.get(lane)) for lane in lanes]
     state = await status(core, party)
     return {

@@ -9,8 +9,8 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, Agent, Json, State, iso
 from axiowl.outbox import relay
+from axiowl.outbox.lines import EVENTS
 from axiowl.outbox.message import Phase, require
-from axiowl.outbox.transaction import EVENTS
 from axiowl.registry.nodes import NATS, SSH, Node, checked_node_id
 from axiowl.registry.watched import Patch
 from axiowl.relay import membership

@@ -4,7 +4,7 @@ import os
 
 from axiowl import __version__
 from axiowl.model import Json, iso
-from axiowl.outbox.transaction import CREATES, DELIVERY, EVENTS
+from axiowl.outbox.lines import CREATES, DELIVERY, EVENTS
 from axiowl.service.core import Core, Party
 
 

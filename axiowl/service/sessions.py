@@ -7,7 +7,7 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, MAILBOX, Agent, Identity, Json, Sighting, new_id
 from axiowl.outbox import ledgers
-from axiowl.outbox.transaction import CREATES
+from axiowl.outbox.lines import CREATES
 from axiowl.pipeline.send import Sender
 from axiowl.providers.base import Edge, ToolCall
 from axiowl.providers.discovery import describe

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import threading
 from collections.abc import AsyncIterator, Callable
 from typing import cast
 
@@ -18,7 +19,17 @@ _LARGE_ANSWERS_AT_ONCE = 4
 _CLOSING_SECONDS = 10
 
 
-class Connection(asyncio.Protocol):
+class _Landing(threading.local):
+    """Where a thread's connections read into. Otherwise asyncio allocates 256 KB for each read, by a system call."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(2**18))
+
+
+_landing = _Landing()
+
+
+class Connection(asyncio.BufferedProtocol):
     """Calls `on_lines` with the lines that have arrived, and `on_close` once.
 
     It stops reading while the other end does not read, or while `hold_reading` says so. That bounds both buffers.
@@ -41,6 +52,12 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _landing.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(bytes(_landing.buffer[:nbytes]))
 
     def data_received(self, data: bytes) -> None:
         try:

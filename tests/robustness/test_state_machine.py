@@ -21,7 +21,7 @@ from axiowl.outbox import clock, controls, intake, lanes, reading, upkeep
 from axiowl.outbox.commit import Outbox
 from axiowl.outbox.database import Database
 from axiowl.outbox.message import Hold, Phase, select
-from axiowl.outbox.transaction import Tally
+from axiowl.outbox.tally import Tally
 from axiowl.pipeline.build_body import Builder
 from axiowl.pipeline.handoff import Handoffs
 from axiowl.pipeline.send import Send, Sender
