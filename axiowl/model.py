@@ -95,18 +95,19 @@ class Sighting(NamedTuple):
 
 
 def new_id() -> str:
-    """A version 7 UUID. Ids that rise with time keep the outbox's index appending at its end."""
-    return _format_id(time.time_ns() // 1_000_000, os.urandom(10))
+    """A version 7 UUID with the fraction of its millisecond. Ids that rise keep the outbox's index appending."""
+    return _format_id(f"{time.time_ns() * 4096 // 1_000_000:015x}{os.urandom(8).hex()}")
 
 
 def derived_id(milliseconds: int, seed: str) -> str:
-    """The same id each time a request is repeated, for callers that cannot make ids of their own."""
-    return _format_id(milliseconds, blake2b(seed.encode(), digest_size=10).digest())
+    """The same id each time a request is repeated, even on a later version, for callers that cannot make their own."""
+    digits = blake2b(seed.encode(), digest_size=10).hexdigest()
+    return _format_id(f"{milliseconds:012x}{digits}")
 
 
-def _format_id(milliseconds: int, entropy: bytes) -> str:
-    t, r = f"{milliseconds:012x}", entropy.hex()
-    return f"{t[:8]}-{t[8:]}-7{r[:3]}-{'89ab'[entropy[9] & 3]}{r[3:6]}-{r[6:18]}"
+def _format_id(digits: str) -> str:
+    variant = "89ab"[int(digits[-1], 16) & 3]
+    return f"{digits[:8]}-{digits[8:12]}-7{digits[12:15]}-{variant}{digits[15:18]}-{digits[18:30]}"
 
 
 @lru_cache(maxsize=8)

@@ -23,6 +23,7 @@ _LEAD_SECONDS = 0.003
 """The receipt, and a reader that waits for this mail, have the database first."""
 _BATCH_SECONDS = 0.025
 _SYNC_SECONDS = 0.25
+_FRESH_BYTES = 4 * 2**20
 
 
 def mend_logs(root: StateRoot) -> dict[str, int]:
@@ -37,6 +38,8 @@ class Appender:
         self.fault: AxiOwlError | None = None
         self._root, self._config, self._outbox = root, config, outbox
         self._committed = dict(outbox.tally.log_seq)
+        self._fresh: dict[str, bytearray] = {}
+        """Each log's latest lines, with no gap. While the log keeps up, nothing is read back from the database."""
         self._unsynced: set[str] = set()
         self._work, self._grown = asyncio.Event(), asyncio.Event()
         self._lock = asyncio.Lock()
@@ -85,16 +88,23 @@ class Appender:
 
     def _on_commit(self, txn: Transaction) -> None:
         for log, lines in txn.lines.items():
-            self._committed[log] = seq_of(bytes(lines[lines.rfind(b"\n", 0, -1) + 1 :]))
+            fresh = self._fresh.get(log)
+            if fresh and len(fresh) < _FRESH_BYTES and seq_of(lines) == self._committed[log] + 1:
+                fresh += lines
+            else:
+                self._fresh[log] = lines
+            self._committed[log] = txn.tally.log_seq[log]
             self._work.set()
 
     async def _append(self, log: str, goal: int) -> None:
-        lines, last = await self._outbox.read(ledgers.evidence_after, log, self.written[log])
+        lines, last = self._fresh.pop(log, bytearray()), self._committed[log]
+        if not 0 < seq_of(lines) <= self.written[log] + 1:
+            lines, last = await self._outbox.read(ledgers.evidence_after, log, self.written[log])
         if not lines:  # synced once, to a log that has since been deleted
             self.written[log] = goal
             return
         if seq_of(lines) <= self.written[log]:
-            lines = b"".join(line + b"\n" for line in lines.split(b"\n") if seq_of(line) > self.written[log])
+            lines = bytearray().join(line + b"\n" for line in lines.split(b"\n") if seq_of(line) > self.written[log])
         async with aiofiles.open(self.files[log].path, "ab") as file:
             await file.write(lines)
         self.written[log] = last

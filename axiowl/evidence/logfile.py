@@ -8,7 +8,7 @@ _SEQ = re.compile(rb'\{"seq":(\d+),')
 _TAIL_BYTES = 2**20
 
 
-def seq_of(line: bytes) -> int:
+def seq_of(line: bytes | bytearray) -> int:
     """0 for what is not a line of evidence."""
     return int(found[1]) if (found := _SEQ.match(line)) else 0
 

@@ -144,7 +144,7 @@ class Outbox:
         """Two threads that both run Python trade its lock at every statement, and neither overlaps the sync."""
         database = self._database
         if database.is_idle and not self._tally_is_stale and all(job.brief for job in jobs):
-            done = await database.run(self._finish, database.run_here(self._begin, jobs))
+            done = await database.run(self._finish, database.run_here(self._begin, jobs), head_start=True)
         else:
             done = await database.run(lambda db: self._finish(db, self._begin(db, jobs)))
         if self.is_gone:

@@ -1,9 +1,12 @@
 """Opening the outbox: its durability settings, its migrations, and what SQLite's errors mean for a user."""
 
+import asyncio
 import contextlib
 import os
 import sqlite3
+import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +18,7 @@ from axiowl.host import files
 T = TypeVar("T")
 
 _PATH_BYTES = 504
+_HEAD_START_SECONDS = 0.001
 _PRAGMAS = (
     # One connection only. That also rules out the WAL-reset corruption of SQLite before 3.51.3, which needs two.
     "locking_mode = EXCLUSIVE",
@@ -23,6 +27,7 @@ _PRAGMAS = (
     "fullfsync = ON",  # on macOS a plain fsync stops at the drive's cache
     "secure_delete = FAST",  # Debian's default writes zeros over each page of evidence that leaves the database
     "temp_store = MEMORY",
+    "wal_autocheckpoint = 2000",
     "cache_size = -8000",
     "journal_size_limit = 16777216",
 )
@@ -36,9 +41,18 @@ class Database(aiosqlite.Connection):
         self.path = path
         self._given = self._finished = 0
 
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+    def run(self, work: Callable[..., T], *arguments: Any, head_start: bool = False) -> "asyncio.Future[T]":
+        """With `head_start`, the loop stands still until the thread has begun.
+
+        A busy loop takes the interpreter's lock back faster than a sleeping thread can wake to take it.
+        """
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        (begun := threading.Lock()).acquire()
         self._given += 1
-        return await self._execute(self._on_thread, work, arguments)  # type: ignore[no-any-return,no-untyped-call]
+        self._tx.put_nowait((result, partial(self._on_thread, begun, work, arguments)))
+        if head_start:
+            begun.acquire(timeout=_HEAD_START_SECONDS)
+        return result
 
     @property
     def is_idle(self) -> bool:
@@ -52,7 +66,8 @@ class Database(aiosqlite.Connection):
         except sqlite3.Error as error:
             raise translate(self.path, error) from error
 
-    def _on_thread(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _on_thread(self, begun: threading.Lock, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        begun.release()
         try:
             return self.run_here(work, *arguments)
         finally:

@@ -32,7 +32,9 @@ class Intake(NamedTuple):
 
 def accept(txn: Transaction, intakes: list[Intake]) -> list[list[Json] | AxiOwlError]:
     """The receipts, or the refusal, of each send."""
-    known = find_all(txn.db, [offer.message_id for intake in intakes for offer in intake.offers])
+    highest = txn.tally.highest_id
+    ids = [offer.message_id for intake in intakes for offer in intake.offers if offer.message_id <= highest]
+    known = find_all(txn.db, ids) if ids else {}
     keyed: dict[str, Message] = {}
     results: list[list[Json] | AxiOwlError] = []
     for intake in intakes:

@@ -13,7 +13,7 @@ _EVIDENCE_BYTES = 2 * 2**20
 MIRROR_PAGE = 2000
 
 
-def evidence_after(db: sqlite3.Connection, log: str, seq: int) -> tuple[bytes, int]:
+def evidence_after(db: sqlite3.Connection, log: str, seq: int) -> tuple[bytearray, int]:
     """A bounded run of lines, and the seq of its last. It may begin with lines up to `seq`."""
     lines = bytearray()
     query = "SELECT last_seq, lines FROM evidence WHERE log = ? AND last_seq > ? ORDER BY id"
@@ -22,7 +22,7 @@ def evidence_after(db: sqlite3.Connection, log: str, seq: int) -> tuple[bytes, i
         seq = last_seq
         if len(lines) > _EVIDENCE_BYTES:
             break
-    return bytes(lines), seq
+    return lines, seq
 
 
 def forget_evidence(txn: Transaction, synced: Mapping[str, int]) -> None:

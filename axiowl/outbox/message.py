@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 
 import orjson
 
+from axiowl import envelope
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, MAILBOX, Json, iso
 
@@ -105,6 +106,8 @@ class Message:
 
 
 class Content(NamedTuple):
+    """A body and its envelope. A mailbox's mail may be stored with none, and then gets it as it is read."""
+
     head: str
     tail: str
     body: bytes
@@ -183,8 +186,26 @@ def status_of(message: Message, duplicate: bool = False) -> Json:
     }
 
 
+def envelope_of(message: Message, body: str, own_node: str = LOCAL) -> tuple[str, str]:
+    """`own_node` is what other nodes call this one."""
+    at = ""
+    if message.sender_node != message.node:
+        at = f"@{own_node if message.sender_node == LOCAL else message.sender_node}"
+    return envelope.wrap(
+        envelope.fence_for(body),
+        message.id,
+        message.sender_name + at,
+        message.sender_provider,
+        message.identity,
+        message.sender_session + at,
+        message.run_id,
+        bool(message.receipt_for),
+    )
+
+
 def mail_of(message: Message, stored: Content) -> Json:
     body = stored.body.decode()
+    head, tail = (stored.head, stored.tail) if stored.head else envelope_of(message, body)
     return {
         "message_id": message.id,
         "from": message.sender_name,
@@ -198,5 +219,5 @@ def mail_of(message: Message, stored: Content) -> Json:
         "sent_at": iso(message.created_at),
         "redelivered": bool(message.redelivered),
         "position": message.seq,
-        "text": stored.head + body + stored.tail,
+        "text": head + body + tail,
     }

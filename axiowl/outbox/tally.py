@@ -27,6 +27,8 @@ class Tally:
         self.store_id: str = meta["store_id"]
         self.paused = bool(meta.get("paused"))
         self.last_seq: int = db.execute("SELECT coalesce(max(seq), 0) FROM messages").fetchone()[0]
+        self.highest_id: str = db.execute("SELECT coalesce(max(id), '') FROM messages").fetchone()[0]
+        """An id above this repeats nothing."""
         self.filed = max(0, self.last_seq - unread.MOST_UNFILED)
         """The seq up to which mailboxes' mail is known to be in the table `unread`."""
         for backlog in unread.totals(db, self.filed):

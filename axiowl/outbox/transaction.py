@@ -62,6 +62,8 @@ class Transaction:
         tally, for_mailbox = self.tally, message.is_for_mailbox
         tally.last_seq = message.seq = tally.last_seq + 1
         tally.count(message.lane, 1, message.size)
+        if message.id > tally.highest_id:
+            tally.highest_id = message.id
         if tally.paused and not message.hold and (message.sender_lane or not for_mailbox):
             message.hold, message.reason = Hold.PAUSE, PAUSED
         # All afresh, since a job is run again after a commit that failed.

@@ -1,15 +1,14 @@
-"""Stage 3: check the body against its limits, and build what each receiver will see. It is built once, here."""
+"""Stage 3: check the body against its limits, and build what each session will see."""
 
 import time
 from hashlib import sha256
 
-from axiowl import envelope
 from axiowl.errors import AxiOwlError
 from axiowl.host.config import Config
-from axiowl.model import LOCAL, MAILBOX, Agent
+from axiowl.model import MAILBOX, Agent
 from axiowl.outbox.intake import Intake, Offer
 from axiowl.outbox.lines import Facts
-from axiowl.outbox.message import Content, Message
+from axiowl.outbox.message import Content, Message, envelope_of
 from axiowl.pipeline.send import Send
 from axiowl.providers.edges import check_fits, edge_class
 from axiowl.registry.agents import Registry, label
@@ -30,7 +29,6 @@ class Builder:
         facts: Facts = ("sender_resolved_by", sender and sender.resolved_by), ("targeted_discovery", send.discovered)
         if send.run_id:
             facts += (("run_id", send.run_id),)
-        fence = envelope.fence_for(send.body)
         offers = []
         for index, address in enumerate(send.to):
             message_id, key = send.ids[index], ""
@@ -42,34 +40,21 @@ class Builder:
                 draft = target
             else:
                 try:
-                    draft = self._draft(send, target, message_id, key, data, digest, fence)
+                    draft = self._draft(send, target, message_id, key, data, digest)
                 except AxiOwlError as refusal:
                     draft = refusal
             offers.append(Offer(message_id, address, key, draft, facts))
         return Intake(offers, digest, send.receipt_for)
 
     def _draft(
-        self, send: Send, target: Agent, message_id: str, key: str, data: bytes, digest: str, fence: str
+        self, send: Send, target: Agent, message_id: str, key: str, data: bytes, digest: str
     ) -> tuple[Message, Content]:
         assert send.sender
         settings, now = self._config.settings, time.time()
         sender, identity, _ = send.sender
-        shown, reply_to = sender.display_name, sender.provider_session_id
-        if sender.node_id != target.node_id:
-            node = settings.node_id if sender.node_id == LOCAL else sender.node_id
-            shown, reply_to = f"{shown}@{node}", f"{reply_to}@{node}"
-        head, tail = envelope.wrap(
-            fence, message_id, shown, sender.provider, identity, reply_to, send.run_id, bool(send.receipt_for)
-        )
         lifetime = send.expires
-        if target.provider != MAILBOX:
-            check_fits(target.provider, len(head.encode()) + len(tail.encode()), len(data))
-            lifetime = settings.expiry_session if lifetime is None else lifetime
-        elif lifetime is None:
-            lifetime = settings.expiry_mailbox
-        if send.method and send.method not in (methods := edge_class(target.provider).methods):
-            text = f"{label(target)} ({target.provider}) has no method {send.method!r}."
-            raise AxiOwlError("unsupported", text, f"Its methods are: {', '.join(methods)}.")
+        if lifetime is None:
+            lifetime = settings.expiry_mailbox if target.provider == MAILBOX else settings.expiry_session
         message = Message(
             message_id,
             self._lane(target),
@@ -90,6 +75,14 @@ class Builder:
             send.receipt_for,
             key,
             send.method,
-            expires_at=now + lifetime if lifetime else 0.0,
+            "",
+            now + lifetime if lifetime else 0.0,
         )
+        head = tail = ""
+        if target.provider != MAILBOX:
+            head, tail = envelope_of(message, send.body, settings.node_id)
+            check_fits(target.provider, len(head.encode()) + len(tail.encode()), len(data))
+        if send.method and send.method not in (methods := edge_class(target.provider).methods):
+            text = f"{label(target)} ({target.provider}) has no method {send.method!r}."
+            raise AxiOwlError("unsupported", text, f"Its methods are: {', '.join(methods)}.")
         return message, Content(head, tail, data)

@@ -12,6 +12,7 @@ from axiowl.relay.remote import Remote
 from axiowl.text import fold
 
 _CANDIDATES_SHOWN = 20
+_REMEMBERED = 10_000
 
 
 class Address(NamedTuple):
@@ -24,11 +25,14 @@ class Resolver:
         self.registry, self._discovery, self._remote = registry, discovery, remote
         self._senders: dict[str | None, Sender] = {}
         self._targets: dict[str, Agent] = {}
+        self._as_of: int | None = None
 
     def begin_batch(self) -> None:
-        """Within a batch, each address is looked up once."""
-        self._senders.clear()
-        self._targets.clear()
+        """A mailbox is remembered until the registry changes, and an address that may be another node's for a batch."""
+        if self._as_of != self.registry.version or len(self._targets) + len(self._senders) > _REMEMBERED:
+            self._as_of = self.registry.version
+            self._senders.clear()
+            self._targets.clear()
 
     def settle(self, send: Send) -> bool:
         """Resolve a send if no provider need be asked, and say whether that was so."""
@@ -96,7 +100,9 @@ class Resolver:
 
     def _certain(self, address: str) -> Agent | None:
         """A row that no provider's word could change: a mailbox, or a remote one named by id or by a person."""
-        where = self.parse(address) if "@" in address else (address.strip(), LOCAL)
+        where = address.strip(), LOCAL
+        if "@" in address:
+            where, self._as_of = self.parse(address), None
         rows = self.registry.matches(*where)
         if len(rows) != 1 or not (agent := rows[0]).sendable:
             return None
