@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -21,6 +22,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 IDS_AT_ONCE = 1000
+_QUICK_SECONDS = 0.0005
 
 
 class _Job(NamedTuple):
@@ -34,6 +36,10 @@ class _Done(NamedTuple):
     txn: Transaction
     results: list[Any]
     clock_offset: float
+
+    @property
+    def is_lone(self) -> bool:
+        return len(self.txn.added) <= 1
 
 
 class Outbox:
@@ -54,7 +60,7 @@ class Outbox:
         self._jobs: list[_Job] = []
         self._work = asyncio.Event()
         self._syncing = True
-        self._tally_is_stale = self._closed = False
+        self._tally_is_stale = self._closed = self._last_was_lone_and_quick = False
         self._clock_offset = clock.offset()
 
     async def read(
@@ -66,7 +72,7 @@ class Outbox:
     def write(self, work: Callable[[Transaction], T], *, sync: bool = True, brief: bool = False) -> "asyncio.Future[T]":
         """Without `sync`, the change survives a killed broker but perhaps not a power cut.
 
-        A `brief` job touches only fresh pages, so its statements may run on the loop. The commit never does.
+        A `brief` job touches little but pages that were just written, so it may run on the loop.
         """
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         if self._closed:
@@ -141,12 +147,18 @@ class Outbox:
             listener(txn)
 
     async def _transact(self, jobs: list[_Job]) -> _Done:
-        """Two threads that both run Python trade its lock at every statement, and neither overlaps the sync."""
+        """Two threads that both run Python trade its lock at every statement, so brief jobs' statements run here.
+
+        The commit goes to the thread, and the loop prepares the next sends meanwhile. With one caller and a quick
+        disk there is nothing to prepare, and the way there and back would take as long as the commit.
+        """
         database = self._database
-        if database.is_idle and not self._tally_is_stale and all(job.brief for job in jobs):
-            done = await database.run(self._finish, database.run_here(self._begin, jobs), head_start=True)
-        else:
+        if not database.is_idle or self._tally_is_stale or not all(job.brief for job in jobs):
             done = await database.run(lambda db: self._finish(db, self._begin(db, jobs)))
+        elif (done := database.run_here(self._begin, jobs)).is_lone and self._last_was_lone_and_quick:
+            database.run_here(self._finish, done)
+        else:
+            await database.run(self._finish, done, head_start=True)
         if self.is_gone:
             hint = "Try again: a new broker will start."
             raise AxiOwlError("storage_failed", f"{database.path} was deleted under the broker.", hint)
@@ -175,12 +187,14 @@ class Outbox:
         return _Done(txn, results, offset)
 
     def _finish(self, db: sqlite3.Connection, done: _Done) -> _Done:
+        self._last_was_lone_and_quick, began = False, time.perf_counter()
         try:
             db.commit()
-            self._clock_offset = done.clock_offset
         except BaseException:
             self._roll_back(db)
             raise
+        self._last_was_lone_and_quick = done.is_lone and time.perf_counter() - began < _QUICK_SECONDS
+        self._clock_offset = done.clock_offset
         return done
 
     def _roll_back(self, db: sqlite3.Connection) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import orjson
 
 from axiowl.model import Agent, Json
-from axiowl.outbox.lines import CREATES
+from axiowl.outbox.lines import CREATES, restored
 from axiowl.outbox.transaction import Transaction
 
 _EVIDENCE_BYTES = 2 * 2**20
@@ -18,7 +18,7 @@ def evidence_after(db: sqlite3.Connection, log: str, seq: int) -> tuple[bytearra
     lines = bytearray()
     query = "SELECT last_seq, lines FROM evidence WHERE log = ? AND last_seq > ? ORDER BY id"
     for last_seq, more in db.execute(query, (log, seq)):
-        lines += more
+        lines += restored(db, more)
         seq = last_seq
         if len(lines) > _EVIDENCE_BYTES:
             break

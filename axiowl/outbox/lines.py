@@ -1,11 +1,15 @@
-"""Lines of evidence: their logs, and their text."""
+"""Lines of evidence: their logs, and their text.
 
+A message's opening lines only repeat its row, so until they are logged the database holds a stub in their place.
+"""
+
+import sqlite3
 from functools import lru_cache
 
 import orjson
 
 from axiowl.model import Json, State
-from axiowl.outbox.message import Message, Phase
+from axiowl.outbox.message import Message, select
 
 DELIVERY, EVENTS, CREATES = LOGS = ("delivery", "events", "create-lifecycle")
 IN_MAILBOX = "in the mailbox, until it is read"
@@ -30,9 +34,9 @@ def about(message_id: object, to: str, sender: str, run_id: str, fields: Json) -
     return fields
 
 
-def opening(message: Message, facts: Facts, seq: int, at: bytes) -> bytes:
-    """A new message's first lines, numbered from `seq`: one, or three if it went straight into a mailbox."""
-    accepted, in_mailbox = _forms(
+def opening(message: Message, seq: int, at: str, in_mailbox: bool, facts: Facts) -> tuple[bytes, bytes]:
+    """A new message's first lines, numbered from `seq`, and their stub. One line, or three in a mailbox."""
+    accepted, arrived = _forms(
         message.to_name,
         message.provider,
         message.session_id,
@@ -45,10 +49,21 @@ def opening(message: Message, facts: Facts, seq: int, at: bytes) -> bytes:
         facts,
     )
     message_id, receipt_for = message.id.encode(), orjson.dumps(message.receipt_for) if message.receipt_for else b"null"
-    text = accepted % (seq, at, message_id, receipt_for, message.size, message.digest.encode())
-    if message.phase == Phase.INBOX:
-        text += in_mailbox % (seq + 1, at, message_id, seq + 2, at, message_id)
-    return text
+    text = accepted % (seq, time := at.encode(), message_id, receipt_for, message.size, message.digest.encode())
+    if in_mailbox:
+        text += arrived % (seq + 1, time, message_id, seq + 2, time, message_id)
+    return text, orjson.dumps((message.seq, seq, at, in_mailbox, facts), None, orjson.OPT_APPEND_NEWLINE)
+
+
+def restored(db: sqlite3.Connection, stored: bytes) -> bytes:
+    """Stored lines as they are logged."""
+
+    def of_stub(stub: bytes) -> bytes:
+        message_seq, seq, at, in_mailbox, facts = orjson.loads(stub)
+        (message,) = select(db, "seq = ?", message_seq)
+        return opening(message, seq, at, in_mailbox, tuple(map(tuple, facts)))[0]
+
+    return b"".join(of_stub(each) if each.startswith(b"[") else each for each in stored.splitlines(keepends=True))
 
 
 @lru_cache(maxsize=1024)

@@ -41,14 +41,15 @@ class Transaction:
         """Lanes whose next message may have changed, other than by the lane's own doing."""
         self.lines: dict[str, bytearray] = defaultdict(bytearray)
         self._at = iso(self.now)
-        self._at_bytes = self._at.encode()
+        self._stored_lines: dict[str, bytearray] = defaultdict(bytearray)
         self._new_rows: list[object] = []
         self._new_contents: list[object] = []
 
     def record(self, log: str, event: str, fields: Json) -> int:
         """Add a line of evidence, and return its seq."""
         seq = self.tally.log_seq[log] + 1
-        self.lines[log] += lines.line(seq, self._at, event, fields)
+        self.lines[log] += (line := lines.line(seq, self._at, event, fields))
+        self._stored_lines[log] += line
         self.tally.log_seq[log] = seq
         return seq
 
@@ -69,12 +70,14 @@ class Transaction:
         # All afresh, since a job is run again after a commit that failed.
         message.updated_at = self.now
         first = last = tally.log_seq[DELIVERY] + 1
-        if for_mailbox and not message.hold:
+        if in_mailbox := for_mailbox and not message.hold:
             message.state, message.phase, message.reason = _AT_PROVIDER, Phase.INBOX, IN_MAILBOX
             message.trail = f" {first} {first + 1} {(last := first + 2)}"
         else:
             message.state, message.phase, message.trail = _ACCEPTED, Phase.QUEUED, f" {first}"
-        self.lines[DELIVERY] += lines.opening(message, facts, first, self._at_bytes)
+        text, stub = lines.opening(message, first, self._at, in_mailbox, facts)
+        self.lines[DELIVERY] += text
+        self._stored_lines[DELIVERY] += stub
         tally.log_seq[DELIVERY] = last
         if message.hold:
             tally.held += 1
@@ -143,7 +146,7 @@ class Transaction:
         self.db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, value))
 
     def save_evidence(self) -> None:
-        for log, text in self.lines.items():
+        for log, text in self._stored_lines.items():
             self._insert("evidence (log, last_seq, lines)", "?,?,?", [log, self.tally.log_seq[log], text])
 
     def _notify(self, about: Message) -> None:

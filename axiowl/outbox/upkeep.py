@@ -7,6 +7,7 @@ from hashlib import sha256
 
 from axiowl.model import State
 from axiowl.outbox import clock
+from axiowl.outbox.lines import DELIVERY
 from axiowl.outbox.message import Content, Message, Phase, on_lane, select
 from axiowl.outbox.transaction import Transaction
 
@@ -56,9 +57,13 @@ def prune(txn: Transaction, after: int) -> int | None:
         txn.db.execute("DELETE FROM creates WHERE at < ?", (cutoff,))
         txn.db.execute("DELETE FROM depths WHERE at < ?", (txn.now - txn.settings.brake_memory,))
         return None
-    # Until its origin has heard how a relayed message ended, that node may send it again.
-    old = "seq > ? AND seq <= ? AND phase = '' AND updated_at < ? AND NOT report_due"
-    values = (after, rows[-1][0], cutoff)
+    # Until its origin has heard how a relayed message ended, that node may send it again. Until its first line is
+    # logged, its row is needed to write that line.
+    old = (
+        "seq > ? AND seq <= ? AND phase = '' AND updated_at < ? AND NOT report_due "
+        "AND CAST(trail AS INTEGER) <= (SELECT value FROM meta WHERE name = ?)"
+    )
+    values = (after, rows[-1][0], cutoff, f"seq:{DELIVERY}")
     txn.db.execute(f"DELETE FROM contents WHERE seq IN (SELECT seq FROM messages WHERE {old})", values)
     txn.db.execute(f"DELETE FROM messages WHERE {old}", values)
     # What finished while the clock was ahead is kept from now, and not until that day comes.

@@ -48,6 +48,7 @@ async def read_mail(
     with core.watches.watch([lane], lambda mail: mail.phase in _READABLE) as arrived:
         is_empty = lane not in core.outbox.tally.lanes and (shelf.is_mailbox or not core.outbox.tally.uncertain)
         while True:
+            woken = arrived.is_set()
             arrived.clear()
             if is_empty:
                 page, is_empty = Page([], False), False
@@ -55,7 +56,7 @@ async def read_mail(
                 async with party.turn():
                     page = await core.outbox.write(lambda txn: reading.read(txn, shelf, lend=False), sync=False)
             else:
-                page = await _borrow_page(core, party, shelf)
+                page = await _borrow_page(core, party, shelf, brief=woken)
             if page.mail or not await _happens(arrived, deadline):
                 return page
 
@@ -245,16 +246,21 @@ def _stop_awaiting(core: Core, ids: set[str], lanes: Iterable[str]) -> None:
         core.watches.wake(lane)
 
 
-async def _borrow_page(core: Core, party: Party, shelf: Shelf) -> Page:
+async def _borrow_page(core: Core, party: Party, shelf: Shelf, brief: bool = False) -> Page:
     def ids(page: Page) -> list[str]:
         return [mail["message_id"] for mail in page.mail]
 
     # A loan that a power cut undid would leave a mailbox's mail unread, but would push a session's a second time.
-    return await _borrow(core, party, lambda txn: reading.read(txn, shelf, lend=True), ids, sync=not shelf.is_mailbox)
+    return await _borrow(core, party, lambda txn: reading.read(txn, shelf, lend=True), ids, not shelf.is_mailbox, brief)
 
 
 async def _borrow(
-    core: Core, party: Party, lend: Callable[[Transaction], T], ids: Callable[[T], list[str]], sync: bool
+    core: Core,
+    party: Party,
+    lend: Callable[[Transaction], T],
+    ids: Callable[[T], list[str]],
+    sync: bool,
+    brief: bool = False,
 ) -> T:
     """The loan is made even if the caller is cancelled meanwhile, and is then given back."""
 
@@ -264,7 +270,7 @@ async def _borrow(
             give_back(core, party, set(ids(done.result())))
 
     async with party.turn():
-        loan = core.outbox.write(lend, sync=sync)
+        loan = core.outbox.write(lend, sync=sync, brief=brief)
         try:
             result = await asyncio.shield(loan)
         except asyncio.CancelledError:
