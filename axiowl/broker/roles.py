@@ -1,9 +1,9 @@
 """What a local connection is for. Each role takes over the connection's lines."""
 
+import asyncio
 import binascii
-import contextlib
 import json
-import math
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import anyio
@@ -53,31 +53,33 @@ def attach(core: Core, connection: Connection, hello: Json) -> None:
 
 def _converse(core: Core, connection: Connection, serve: Callable[[Lines], Awaitable[None]]) -> None:
     """Run a task over the connection's lines, until either ends. Reading stops while the task is behind."""
-    into, out = anyio.create_memory_object_stream[bytes](math.inf)
-    scope = anyio.CancelScope()
+    waiting: deque[bytes] = deque()
+    news, scope = asyncio.Event(), anyio.CancelScope()
 
     def receive(lines: list[bytes]) -> None:
-        with contextlib.suppress(anyio.ClosedResourceError):
-            for line in lines:
-                into.send_nowait(line)
-            connection.hold_reading(into.statistics().current_buffer_used > _LINES_WAITING)
+        waiting.extend(lines)
+        news.set()
+        connection.hold_reading(len(waiting) > _LINES_WAITING)
 
     async def lines() -> Lines:
-        async for line in out:
-            if not out.statistics().current_buffer_used:
+        while waiting or not connection.closed:
+            if not waiting:
                 connection.hold_reading(False)
-            yield line
+                news.clear()
+                await news.wait()
+            else:
+                yield waiting.popleft()
         scope.cancel()
 
     async def run() -> None:
-        with into, out, scope:
+        with scope:
             try:
                 await serve(lines())
             except Exception as error:
                 connection.refuse(own_fault(error))
         connection.close()
 
-    connection.on_lines, connection.on_close = receive, into.close
+    connection.on_lines, connection.on_close = receive, news.set
     core.tasks.spawn(run)
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import mcp.types as types
 import orjson
+from anyio.abc import ObjectSendStream
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
+from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
 
 from axiowl import __version__
@@ -25,6 +27,19 @@ from axiowl.wire.connection import Connection
 _pipe: contextvars.ContextVar[PipeEnd] = contextvars.ContextVar("pipe")
 
 
+class _Answers(ObjectSendStream[SessionMessage]):
+    """Straight to the pipe. The SDK's own output goes by way of a task, and is left its replies to malformed lines."""
+
+    def __init__(self, pipe: PipeEnd) -> None:
+        self._pipe = pipe
+
+    async def send(self, item: SessionMessage) -> None:
+        await self._pipe.write(item.message.model_dump_json(by_alias=True, exclude_unset=True) + "\n")
+
+    async def aclose(self) -> None:
+        pass
+
+
 async def serve(core: Core, connection: Connection, caller: Caller, hello: Json, lines: AsyncIterator[bytes]) -> None:
     pipe = PipeEnd(core, connection, caller, hello, lines)
     if pipe.mailbox is not None:
@@ -32,8 +47,8 @@ async def serve(core: Core, connection: Connection, caller: Caller, hello: Json,
         await sessions.ensure_mailbox(core, pipe.mailbox)
     _pipe.set(pipe)
     try:
-        async with stdio_server(pipe, pipe) as (incoming, outgoing):  # type: ignore[arg-type]
-            await _server.run(incoming, outgoing, _options)
+        async with stdio_server(pipe, pipe) as (incoming, outgoing), outgoing:  # type: ignore[arg-type]
+            await _server.run(incoming, _Answers(pipe), _options)
     finally:
         pipe.close()
 
@@ -106,4 +121,5 @@ async def _run(pipe: PipeEnd, request: Request, context: Any, params: types.Call
 _server: Server[Any] = Server(
     "axiowl", version=__version__, instructions=INSTRUCTIONS, on_list_tools=_list_tools, on_call_tool=_call_tool
 )
+_server.middleware.clear()  # the SDK's tracing, which has no exporter here
 _options = _server.create_initialization_options()

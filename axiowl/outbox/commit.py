@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 IDS_AT_ONCE = 1000
 _QUICK_SECONDS = 0.0005
+_HEAD_START_MESSAGES = 16
 
 
 class _Job(NamedTuple):
@@ -158,7 +159,7 @@ class Outbox:
         elif (done := database.run_here(self._begin, jobs)).is_lone and self._last_was_lone_and_quick:
             database.run_here(self._finish, done)
         else:
-            await database.run(self._finish, done, head_start=True)
+            await database.run(self._finish, done, head_start=len(done.txn.added) >= _HEAD_START_MESSAGES)
         if self.is_gone:
             hint = "Try again: a new broker will start."
             raise AxiOwlError("storage_failed", f"{database.path} was deleted under the broker.", hint)
