@@ -72,6 +72,13 @@ def test_a_hang_up_is_uncertain_and_is_confirmed_rather_than_resent(home, puppet
     assert puppets.handed("s") == [message_id]
 
 
+def test_a_strict_send_exits_with_its_first_failure_in_either_form(home, puppets):
+    targets = ("--to", puppets.set("busy", mode="busy"), "--to", puppets.set("bad", mode="refuse"))
+    for form in ([], ["--json"]):
+        done = home.run("send", *targets, "--body", "x", "--strict", "--timeout", "2", *form, status=5)
+        assert "delivery_failed" in done.stdout + done.stderr
+
+
 def test_a_crash_in_mid_attempt_is_uncertain(home, puppets):
     message_id = home.send(puppets.set("s", mode="hang"), "x")
     until(lambda: puppets.handed("s"))

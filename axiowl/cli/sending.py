@@ -80,11 +80,12 @@ async def send(
     for receipt in await shell.owl.arrival(receipts, limit) if strict else receipts:
         if not strict or not (error := not_arrived(receipt)):
             _show_receipt(shell, receipt)
-        elif shell.json:
+            continue
+        if shell.json:
             shell.report([receipt | {"error": error.as_json()}], str)
-            status = status or error.exit_status
         else:
-            status = min(filter(None, (status, shell.fail(error))))
+            shell.fail(error)
+        status = status or error.exit_status
     return status
 
 
