@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, MAILBOX, Agent
+from axiowl.registry.directory import Directory
 from axiowl.registry.watched import Patch, WatchedFile
 from axiowl.text import NAME_CHARACTERS, fold, one_line
 
@@ -26,6 +27,7 @@ class Registry(WatchedFile[Agent]):
         self._store_of = store_of
         self._by_session: _Index = {}
         self._by_name: _Index = {}
+        self.directory = Directory()
         self.nodes: set[str] = set()
         """The other nodes that rows name."""
         self.indexed(self.rows)()
@@ -48,12 +50,14 @@ class Registry(WatchedFile[Agent]):
         rows.setdefault(self.key(OPERATOR), OPERATOR)
         by_session: _Index = {}
         by_name: _Index = {}
-        for row in rows.values():
+        directory = Directory()
+        for lane, row in rows.items():
             _enter(row, by_session, by_name)
+            directory.put(lane, row, is_mailbox(row))
         nodes = {row.node_id for row in rows.values()} - {LOCAL}
 
         def use() -> None:
-            self._by_session, self._by_name, self.nodes = by_session, by_name, nodes
+            self._by_session, self._by_name, self.directory, self.nodes = by_session, by_name, directory, nodes
 
         return use
 
@@ -67,6 +71,9 @@ class Registry(WatchedFile[Agent]):
             _enter(new, self._by_session, self._by_name)
             if new.node_id != LOCAL:
                 self.nodes.add(new.node_id)
+            self.directory.put(self.key(new), new, is_mailbox(new))
+        elif old:
+            self.directory.remove(self.key(old))
 
     def matches(self, address: str, node: str = LOCAL, *, disabled: bool = False) -> list[Agent]:
         """The first of these that has any rows: sendable by session id, by session id, sendable by name, by name."""

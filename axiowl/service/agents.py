@@ -38,12 +38,11 @@ async def search(core: Core, query: str, refresh: bool, limit: int) -> tuple[lis
     """The best `limit` sendable agents that hold `query`, open and recent ones first, and how many there are."""
     if refresh:
         await core.discovery.scan()
-    rows = [row for row in core.registry.rows.values() if row.enabled and row.sendable]
-    if wanted := fold(query):
-        rows = [row for row in rows if wanted in fold(" ".join((*row[:1], *row.aliases, *row[2:5], row.folder)))]
-    live, key = core.discovery.live, core.registry.key
-    open_now = [row for row in rows if not is_mailbox(row) and (seen := live.get(key(row))) and seen.is_open]
-    return list(dict.fromkeys([*open_now, *rows[:1], *rows[: -limit - 1 : -1]]))[:limit], len(rows)
+    directory, live = core.registry.directory, core.discovery.live
+    found = directory.holding(query)
+    open_now = [lane for lane, seen in live.items() if seen.is_open and lane in found and lane in directory.sessions]
+    lanes = dict.fromkeys([*open_now, *itertools.islice(found, 1), *itertools.islice(reversed(found), limit)])
+    return [core.registry.rows[lane] for lane in itertools.islice(lanes, limit)], len(found)
 
 
 async def discover(core: Core, party: Party, provider: str | None) -> list[Json]:

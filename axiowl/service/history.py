@@ -4,6 +4,7 @@ Logs are scanned by the command that prints them, so `log` only says how far the
 """
 
 import heapq
+import itertools
 import shlex
 import time
 from collections import Counter
@@ -86,11 +87,10 @@ async def bodies(core: Core, party: Party, ids: list[str]) -> list[str | None]:
 async def snapshot(core: Core, party: Party, rows: int) -> Json:
     """Totals, and at most `rows` each of agents (deepest lane first), stuck mail and recent mail."""
     limit, tally = max(1, min(rows, _MOST_ROWS)), core.outbox.tally
-    # Copies, since the originals change under the thread. Each is one quick step in C.
-    backlog, agents = tally.lanes.copy(), core.registry.rows.copy()
-    reach, lanes = await anyio.to_thread.run_sync(_survey, core, agents, backlog, limit)
+    backlog = tally.lanes.copy()  # the original changes under the database's thread
+    reach, lanes = _survey(core, backlog, limit)
     mail = await core.outbox.read(overview.overview, tally, [lane for lane in lanes if lane in backlog], limit)
-    listed = [_lane(core, agents.get(lane), mail.oldest.get(lane), backlog.get(lane)) for lane in lanes]
+    listed = [_lane(core, core.registry.rows.get(lane), mail.oldest.get(lane), backlog.get(lane)) for lane in lanes]
     state = await status(core, party)
     return {
         "at": iso(time.time()),
@@ -103,17 +103,21 @@ async def snapshot(core: Core, party: Party, rows: int) -> Json:
     }
 
 
-def _survey(
-    core: Core, agents: Mapping[str, Agent], backlog: Mapping[str, list[int]], limit: int
-) -> tuple[Counter[Reach], list[str]]:
+def _survey(core: Core, backlog: Mapping[str, list[int]], limit: int) -> tuple[Counter[Reach], list[str]]:
     """How many usable agents have each reach; and the lanes to show: the deepest, then the easiest to reach."""
+    directory, live = core.registry.directory, core.discovery.live
     by_reach: dict[Reach, list[str]] = {kind: [] for kind in Reach}
-    for lane, agent in agents.items():
-        if agent.enabled and agent.sendable:
-            by_reach[core.discovery.reach(agent)].append(lane)
+    for lane, seen in live.items():
+        if lane in directory.sessions:
+            by_reach[seen.reach].append(lane)
+    counts = Counter({kind: len(alike) for kind, alike in by_reach.items()})
+    counts[Reach.UNREACHABLE] += len(directory.sessions) - counts.total()
+    counts[Reach.PULL_ONLY] += len(directory.mailboxes)
+    by_reach[Reach.UNREACHABLE] += itertools.islice((lane for lane in directory.sessions if lane not in live), limit)
+    by_reach[Reach.PULL_ONLY][:0] = itertools.islice(directory.mailboxes, limit)
     lanes = heapq.nlargest(limit, backlog, key=lambda lane: backlog[lane][0])
     lanes += [lane for alike in by_reach.values() for lane in alike[:limit]]
-    return Counter({kind: len(alike) for kind, alike in by_reach.items()}), list(dict.fromkeys(lanes))[:limit]
+    return counts, list(dict.fromkeys(lanes))[:limit]
 
 
 def _lane(core: Core, agent: Agent | None, oldest: Message | None, backlog: list[int] | None) -> Json | None:
