@@ -32,7 +32,9 @@ def test_a_kept_state_root_opens_whole(home, other_home, puppets, number):
 
     for message in expected["messages"]:
         assert home.json("status", message["message_id"], status=None).items() >= message.items()
-    assert [mail["body"] for mail in home.lines("inbox")] == expected["inbox"]
+    assert [mail["body"] for mail in home.lines("inbox", "--peek")] == expected["inbox"]
+    for mail, body in zip(home.lines("inbox"), expected["inbox"], strict=True):
+        assert mail["text"].startswith(f"Message from {mail['from']}\n") and f"```\n{body}\n```" in mail["text"]
     again = home.json("send", "--to", "worker", "--body", "ready?", "--run-id", "run-1", "--key", "once")
     assert (again["duplicate"], again["message_id"]) == (True, expected["messages"][0]["message_id"])
     assert home.lines("trace", sent["ok"])[0]["stages"][0]["event"] == "accepted_by_axiowl"

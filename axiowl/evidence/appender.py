@@ -16,7 +16,7 @@ from axiowl.host.config import Config
 from axiowl.host.paths import StateRoot
 from axiowl.outbox import ledgers
 from axiowl.outbox.commit import Outbox
-from axiowl.outbox.lines import LOGS
+from axiowl.outbox.lines import DELIVERY, LOGS
 from axiowl.outbox.transaction import Transaction
 
 _LEAD_SECONDS = 0.003
@@ -40,7 +40,7 @@ class Appender:
         self._committed = dict(outbox.tally.log_seq)
         self._fresh: dict[str, bytearray] = {}
         """Each log's latest lines, with no gap. While the log keeps up, nothing is read back from the database."""
-        self._unsynced: set[str] = set()
+        self._unsynced = {DELIVERY}  # as a killed broker leaves it; mail is not pruned until its lines are synced
         self._work, self._grown = asyncio.Event(), asyncio.Event()
         self._lock = asyncio.Lock()
         self._thread = anyio.CapacityLimiter(1)  # hung providers may have taken all of the shared ones

@@ -22,6 +22,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 IDS_AT_ONCE = 1000
+BRIEF_MESSAGES, BRIEF_BYTES = 512, 2 * 2**20
+"""The most that a brief job may take in: a few milliseconds of work."""
 _QUICK_SECONDS = 0.0005
 _HEAD_START_MESSAGES = 16
 

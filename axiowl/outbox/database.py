@@ -25,7 +25,6 @@ _PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
     "fullfsync = ON",  # on macOS a plain fsync stops at the drive's cache
-    "secure_delete = FAST",  # Debian's default writes zeros over each page of evidence that leaves the database
     "temp_store = MEMORY",
     "wal_autocheckpoint = 2000",
     "cache_size = -8000",
@@ -46,6 +45,8 @@ class Database(aiosqlite.Connection):
 
         A busy loop takes the interpreter's lock back faster than a sleeping thread can wake to take it.
         """
+        if not self._running:
+            raise ValueError("the database is closed")
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         (begun := threading.Lock()).acquire()
         self._given += 1

@@ -60,8 +60,8 @@ def restored(db: sqlite3.Connection, stored: bytes) -> bytes:
 
     def of_stub(stub: bytes) -> bytes:
         message_seq, seq, at, in_mailbox, facts = orjson.loads(stub)
-        (message,) = select(db, "seq = ?", message_seq)
-        return opening(message, seq, at, in_mailbox, tuple(map(tuple, facts)))[0]
+        message = next(select(db, "seq = ?", message_seq), None)  # only damage removes it this early
+        return opening(message, seq, at, in_mailbox, tuple(map(tuple, facts)))[0] if message else b""
 
     return b"".join(of_stub(each) if each.startswith(b"[") else each for each in stored.splitlines(keepends=True))
 

@@ -11,7 +11,7 @@ from axiowl.errors import AxiOwlError
 from axiowl.host.tasks import Tasks
 from axiowl.model import LOCAL, MAILBOX, Reach
 from axiowl.outbox import brake, intake, reading
-from axiowl.outbox.commit import Outbox
+from axiowl.outbox.commit import BRIEF_BYTES, BRIEF_MESSAGES, Outbox
 from axiowl.outbox.message import Message, Phase
 from axiowl.outbox.transaction import Transaction
 from axiowl.pipeline.doubts import Doubts
@@ -48,13 +48,17 @@ class Dispatcher:
         outbox.listeners.append(self._on_commit)
 
     async def commit(self, sends: list[Send]) -> None:
-        intakes = [send.intake for send in sends if send.intake]
+        intakes, count, size = [send.intake for send in sends if send.intake], 0, 0
         for each in intakes:
             for offer in each.offers:
-                if type(offer.draft) is tuple and not (message := offer.draft[0]).is_for_mailbox:
-                    message.reason = self.waits_for(message)
+                count += 1
+                if type(offer.draft) is tuple:
+                    size += (message := offer.draft[0]).size
+                    if not message.is_for_mailbox:
+                        message.reason = self.waits_for(message)
         try:
-            results = await self._outbox.write(lambda txn: intake.accept(txn, intakes), brief=True)
+            brief = count <= BRIEF_MESSAGES and size <= BRIEF_BYTES
+            results = await self._outbox.write(lambda txn: intake.accept(txn, intakes), brief=brief)
         except AxiOwlError as error:
             results = [error] * len(sends)
         for send, result in zip(sends, results, strict=True):

@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from axiowl.errors import AxiOwlError
 from axiowl.host.config import Config
 from axiowl.model import DEAD, LOCAL, Agent, Sighting, new_id
-from axiowl.outbox import clock, controls, intake, lanes, reading, upkeep
+from axiowl.outbox import clock, controls, intake, lanes, ledgers, reading, unread, upkeep
 from axiowl.outbox.commit import Outbox
 from axiowl.outbox.database import Database
 from axiowl.outbox.message import Hold, Phase, select
@@ -47,6 +47,7 @@ class Machine(RuleBasedStateMachine):
         self.patches = [
             mock.patch("time.time", lambda: true_time() + self.elapsed + self.stepped),
             mock.patch.object(clock, "offset", lambda: self.stepped),
+            mock.patch.object(unread, "MOST_UNFILED", 2),
         ]
         for patch in self.patches:
             patch.start()
@@ -54,16 +55,21 @@ class Machine(RuleBasedStateMachine):
         self.in_hand = collections.Counter()
         """By id: times that it was handed over or lent, less those proved undone or overruled by the operator."""
         self.loans = set()
+        self.committed = self.logged = b""
         self.run(self.open())
         self.run(self.registry.edit(lambda patch: [patch.put(row) for row in AGENTS]))
 
     async def open(self):
         self.database = await Database(str(self.path / "outbox.db"))
         self.outbox = Outbox(self.database, self.config, await self.database.run(Tally, {}), {})
+        self.outbox.listeners.append(self.hear)
         self.committing = asyncio.create_task(self.outbox.run())
         self.registry = Registry(str(self.path / "agents.tsv"), str)
         await self.registry.refresh()
         self.handoffs = Handoffs(self.outbox, self.registry, None, None)
+
+    def hear(self, txn):
+        self.committed += txn.lines.get("delivery", b"")
 
     async def close(self):
         self.committing.cancel()
@@ -76,12 +82,12 @@ class Machine(RuleBasedStateMachine):
         for patch in self.patches:
             patch.stop()
 
-    def write(self, work, beside_a_failure=False):
+    def write(self, work, beside_a_failure=False, brief=False):
         def fail(txn):
             raise sqlite3.OperationalError("disk I/O error")
 
         async def commit():
-            jobs = [self.outbox.write(each, sync=False) for each in (work, *[fail] * beside_a_failure)]
+            jobs = [self.outbox.write(each, sync=False, brief=brief) for each in (work, *[fail] * beside_a_failure)]
             return (await asyncio.gather(*jobs, return_exceptions=True))[0]
 
         result = self.run(commit())
@@ -100,13 +106,14 @@ class Machine(RuleBasedStateMachine):
         key=st.sampled_from(["", "", "k"]),
         expires=st.sampled_from([None, 500]),
         failure=st.booleans(),
+        brief=st.booleans(),
     )
-    def send(self, sender, to, key, expires, failure, receipt_for=""):
+    def send(self, sender, to, key, expires, failure, brief, receipt_for=""):
         addresses = [f"{target.display_name}{'!' * n}" for n, target in enumerate(to)]
         send = Send(None, None, [new_id() for _ in to], addresses, "x", key=key, expires=expires)
         send.sender, send.targets, send.receipt_for = Sender(sender, "provider", "host"), to, receipt_for
         offered = Builder(self.config, self.registry).build(send)
-        (receipts,) = self.write(lambda txn: intake.accept(txn, [offered]), failure)
+        (receipts,) = self.write(lambda txn: intake.accept(txn, [offered]), failure, brief)
         if isinstance(receipts, AxiOwlError):
             assert receipts.code == "queue_full"
             return
@@ -121,7 +128,7 @@ class Machine(RuleBasedStateMachine):
     def reply(self, pick):
         if asked := self.one(pick, "sender_lane != ''"):
             by_lane = {self.registry.key(agent): agent for agent in AGENTS}
-            self.send(by_lane[asked.lane], [by_lane[asked.sender_lane]], "", None, False, asked.id)
+            self.send(by_lane[asked.lane], [by_lane[asked.sender_lane]], "", None, False, True, asked.id)
 
     @rule(agent=st.sampled_from(AGENTS[1:]), verdict=st.sampled_from([*Verdict, None]))
     def step_a_lane(self, agent, verdict):
@@ -186,6 +193,16 @@ class Machine(RuleBasedStateMachine):
         self.write(upkeep.expire)
         self.write(lambda txn: upkeep.prune(txn, 0))
 
+    def unlogged(self):
+        return self.run(self.outbox.read(ledgers.evidence_after, "delivery", 0))
+
+    @rule()
+    def log_the_evidence(self):
+        lines, last = self.unlogged()
+        if lines:
+            self.logged += lines
+            self.write(lambda txn: ledgers.forget_evidence(txn, {"delivery": last}))
+
     @rule()
     def restart(self):
         self.run(self.close())
@@ -212,6 +229,7 @@ class Machine(RuleBasedStateMachine):
         self.run((again := Registry(str(path), str)).refresh())
         assert again.rows == self.registry.rows and again.matches(typed) and not again.problems
         assert all(row in self.registry.matches(row.display_name) for row in again.rows.values())
+        assert vars(again.directory) == vars(self.registry.directory)
 
     @invariant()
     def nothing_is_lost_doubled_or_stuck(self):
@@ -238,9 +256,12 @@ class Machine(RuleBasedStateMachine):
         fresh, tally = self.run(self.outbox.read(Tally, {})), self.outbox.tally
         for name in ("lanes", "total_messages", "total_bytes", "held", "uncertain", "paused", "log_seq"):
             assert getattr(tally, name) == getattr(fresh, name), name
-        query = "SELECT lines FROM evidence WHERE log = 'delivery' ORDER BY id"
-        rows = self.run(self.outbox.read(lambda db: db.execute(query).fetchall()))
-        lines = [json.loads(line) for (some,) in rows for line in some.splitlines()]
+        operator = self.registry.key(OPERATOR)
+        for filed in (tally.filed, fresh.filed):
+            waiting = self.run(self.outbox.read(lambda db: list(unread.messages(db, filed, operator))))  # noqa: B023
+            assert waiting == self.stored("+phase = 'inbox' ORDER BY seq")
+        assert self.logged + self.unlogged()[0] == self.committed
+        lines = list(map(json.loads, self.committed.splitlines()))
         assert [line["seq"] for line in lines] == list(range(1, len(lines) + 1))
         for message in self.stored():
             trail = [lines[int(seq) - 1] for seq in message.trail.split()]
