@@ -3,7 +3,7 @@
 Every `axiowl` command imports this module, so the client is loaded only when one of its names is used.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["AgentInfo", "Answer", "AsyncClient", "AxiOwlError", "Client", "Created", "Mail", "Receipt"]
 
 TYPE_CHECKING = False

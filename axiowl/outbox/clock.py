@@ -10,6 +10,7 @@ import time
 import orjson
 
 from axiowl.outbox.lines import EVENTS
+from axiowl.outbox.message import ON_LANE
 from axiowl.outbox.transaction import Transaction
 
 SMALLEST_STEP = 30.0
@@ -26,12 +27,12 @@ def offset() -> float:
 
 def follow(txn: Transaction, step: float) -> None:
     """Restate in the new clock the times of mail that has a deadline, and remember the step for `unspent`."""
-    txn.db.execute(
+    update = (
         "UPDATE messages SET created_at = created_at + ?1, updated_at = updated_at + ?1, "
-        "expires_at = iif(expires_at, max(1, expires_at + ?1), 0) "
-        "WHERE phase != '' AND (expires_at > 0 OR phase = 'doubt')",
-        (step,),
+        "expires_at = iif(expires_at, max(1, expires_at + ?1), 0)"
     )
+    txn.db.execute(f"{update} WHERE {ON_LANE} AND (expires_at > 0 OR phase = 'doubt')", (step,))
+    txn.db.execute(f"{update} WHERE expires_at > 0 AND phase = 'inbox'", (step,))
     steps = [(at + step, size) for at, size in _steps(txn.db)] + [(txn.now, step)]
     txn.set_meta("clock_steps", orjson.dumps(_recent(txn, steps)))
     txn.record(EVENTS, "clock_stepped", {"seconds": round(step)})

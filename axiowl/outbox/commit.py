@@ -13,7 +13,7 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.host.config import Config
 from axiowl.model import Json
-from axiowl.outbox import clock
+from axiowl.outbox import clock, placement
 from axiowl.outbox.database import Database
 from axiowl.outbox.tally import Tally
 from axiowl.outbox.transaction import Transaction
@@ -22,10 +22,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 IDS_AT_ONCE = 1000
-BRIEF_MESSAGES, BRIEF_BYTES = 512, 2 * 2**20
-"""The most that a brief job may take in: a few milliseconds of work."""
-_QUICK_SECONDS = 0.0005
-_HEAD_START_MESSAGES = 16
 
 
 class _Job(NamedTuple):
@@ -39,10 +35,6 @@ class _Done(NamedTuple):
     txn: Transaction
     results: list[Any]
     clock_offset: float
-
-    @property
-    def is_lone(self) -> bool:
-        return len(self.txn.added) <= 1
 
 
 class Outbox:
@@ -63,7 +55,8 @@ class Outbox:
         self._jobs: list[_Job] = []
         self._work = asyncio.Event()
         self._syncing = True
-        self._tally_is_stale = self._closed = self._last_was_lone_and_quick = False
+        self._tally_is_stale = self._closed = False
+        self._pace = placement.Pace()
         self._clock_offset = clock.offset()
 
     async def read(
@@ -75,7 +68,7 @@ class Outbox:
     def write(self, work: Callable[[Transaction], T], *, sync: bool = True, brief: bool = False) -> "asyncio.Future[T]":
         """Without `sync`, the change survives a killed broker but perhaps not a power cut.
 
-        A `brief` job touches little but pages that were just written, so it may run on the loop.
+        A `brief` job is small and touches little but fresh pages, so it may run on the loop: see `placement`.
         """
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         if self._closed:
@@ -150,26 +143,32 @@ class Outbox:
             listener(txn)
 
     async def _transact(self, jobs: list[_Job]) -> _Done:
-        """Two threads that both run Python trade its lock at every statement, so brief jobs' statements run here.
-
-        The commit goes to the thread, and the loop prepares the next sends meanwhile. With one caller and a quick
-        disk there is nothing to prepare, and the way there and back would take as long as the commit.
-        """
         database = self._database
-        if not database.is_idle or self._tally_is_stale or not all(job.brief for job in jobs):
-            done = await database.run(lambda db: self._finish(db, self._begin(db, jobs)))
-        elif (done := database.run_here(self._begin, jobs)).is_lone and self._last_was_lone_and_quick:
-            database.run_here(self._finish, done)
-        else:
-            await database.run(self._finish, done, head_start=len(done.txn.added) >= _HEAD_START_MESSAGES)
+        if self._tally_is_stale:
+            await self._recount()
+        try:
+            if database.is_idle and len(jobs) <= placement.BRIEF_JOBS and all(job.brief for job in jobs):
+                done = database.run_here(self._begin, jobs)
+                if self._pace.may_commit_on_loop(done.txn):
+                    database.run_here(self._finish, done)
+                else:
+                    await database.run(self._finish, done, head_start=placement.needs_head_start(done.txn))
+            else:
+                done = await database.run(lambda db: self._finish(db, self._begin(db, jobs)))
+        except Exception:
+            await self._recount()
+            raise
         if self.is_gone:
             hint = "Try again: a new broker will start."
             raise AxiOwlError("storage_failed", f"{database.path} was deleted under the broker.", hint)
         return done
 
+    async def _recount(self) -> None:
+        self._tally_is_stale = True
+        self.tally = await self._database.run(Tally, self._log_floors)
+        self._tally_is_stale = False
+
     def _begin(self, db: sqlite3.Connection, jobs: list[_Job]) -> _Done:
-        if self._tally_is_stale:
-            self.tally, self._tally_is_stale = Tally(db, self._log_floors), False
         if (sync := any(job.sync for job in jobs)) != self._syncing:
             db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
             self._syncing = sync
@@ -185,26 +184,20 @@ class Outbox:
                     results.append(error)
             txn.save_evidence()
         except BaseException:
-            self._roll_back(db)
+            db.rollback()
             raise
         return _Done(txn, results, offset)
 
     def _finish(self, db: sqlite3.Connection, done: _Done) -> _Done:
-        self._last_was_lone_and_quick, began = False, time.perf_counter()
+        began = time.perf_counter()
         try:
             db.commit()
         except BaseException:
-            self._roll_back(db)
+            db.rollback()
             raise
-        self._last_was_lone_and_quick = done.is_lone and time.perf_counter() - began < _QUICK_SECONDS
+        self._pace.note(done.txn, self._syncing, time.perf_counter() - began)
         self._clock_offset = done.clock_offset
         return done
-
-    def _roll_back(self, db: sqlite3.Connection) -> None:
-        self._tally_is_stale = True
-        if db.in_transaction:
-            db.execute("ROLLBACK")
-        self.tally, self._tally_is_stale = Tally(db, self._log_floors), False
 
 
 def _stopping() -> AxiOwlError:

@@ -48,8 +48,9 @@ def opening(message: Message, seq: int, at: str, in_mailbox: bool, facts: Facts)
         message.run_id,
         facts,
     )
-    message_id, receipt_for = message.id.encode(), orjson.dumps(message.receipt_for) if message.receipt_for else b"null"
-    text = accepted % (seq, time := at.encode(), message_id, receipt_for, message.size, message.digest.encode())
+    time, message_id = at.encode(), message.id.encode()
+    receipt_for = orjson.dumps(message.receipt_for) if message.receipt_for else b"null"
+    text = accepted % (seq, time, message_id, receipt_for, message.size, message.digest.encode())
     if in_mailbox:
         text += arrived % (seq + 1, time, message_id, seq + 2, time, message_id)
     return text, orjson.dumps((message.seq, seq, at, in_mailbox, facts), None, orjson.OPT_APPEND_NEWLINE)

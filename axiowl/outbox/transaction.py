@@ -24,7 +24,7 @@ _CHANGING = tuple(name for name in _MOVING if name != "seq")
 # Here and in every query: a bare `phase = ?` might fit a partial index, so SQLite would compile it for each value.
 _UPDATE = f"UPDATE messages SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE seq = ? AND +phase = ?"
 _BLANK = {"released": "''", "mark": "''", "reply_id": "''", "drops": "0", "redelivered": "0"}
-"""Of a new message. A literal costs less than a bound value."""
+"""What only a later move can set. A literal costs less than a bound value."""
 _NEW_ROW = ",".join(_BLANK.get(name, "?") for name in FIELDS)
 _row, _changing = attrgetter(*(name for name in FIELDS if name not in _BLANK)), attrgetter(*_CHANGING)
 _AT_PROVIDER, _ACCEPTED = State.AT_PROVIDER.value, State.ACCEPTED.value
@@ -72,7 +72,8 @@ class Transaction:
         first = last = tally.log_seq[DELIVERY] + 1
         if in_mailbox := for_mailbox and not message.hold:
             message.state, message.phase, message.reason = _AT_PROVIDER, Phase.INBOX, IN_MAILBOX
-            message.trail = f" {first} {first + 1} {(last := first + 2)}"
+            last += 2
+            message.trail = f" {first} {first + 1} {last}"
         else:
             message.state, message.phase, message.trail = _ACCEPTED, Phase.QUEUED, f" {first}"
         text, stub = lines.opening(message, first, self._at, in_mailbox, facts)
@@ -182,7 +183,9 @@ class Transaction:
         start, width = 0, row.count("?")
         while left := (len(values) - start) // width:
             count = min(64, 1 << left.bit_length() - 1)
-            self.db.execute(_insert_statement(table, row, count), values[start : (start := start + count * width)])
+            end = start + count * width
+            self.db.execute(_insert_statement(table, row, count), values[start:end])
+            start = end
 
 
 @cache

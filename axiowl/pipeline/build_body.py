@@ -75,12 +75,14 @@ class Builder:
             send.receipt_for,
             key,
             send.method,
-            "",
-            now + lifetime if lifetime else 0.0,
         )
+        if lifetime:
+            message.expires_at = now + lifetime
         head = tail = ""
-        if target.provider != MAILBOX:
+        # A reply's could not be made later: it takes on its question's run id, and may be shown on this node.
+        if target.provider != MAILBOX or send.receipt_for:
             head, tail = envelope_of(message, send.body, settings.node_id)
+        if target.provider != MAILBOX:
             check_fits(target.provider, len(head.encode()) + len(tail.encode()), len(data))
         if send.method and send.method not in (methods := edge_class(target.provider).methods):
             text = f"{label(target)} ({target.provider}) has no method {send.method!r}."

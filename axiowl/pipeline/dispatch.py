@@ -10,8 +10,8 @@ import anyio
 from axiowl.errors import AxiOwlError
 from axiowl.host.tasks import Tasks
 from axiowl.model import LOCAL, MAILBOX, Reach
-from axiowl.outbox import brake, intake, reading
-from axiowl.outbox.commit import BRIEF_BYTES, BRIEF_MESSAGES, Outbox
+from axiowl.outbox import brake, intake, placement, reading
+from axiowl.outbox.commit import Outbox
 from axiowl.outbox.message import Message, Phase
 from axiowl.outbox.transaction import Transaction
 from axiowl.pipeline.doubts import Doubts
@@ -57,7 +57,7 @@ class Dispatcher:
                     if not message.is_for_mailbox:
                         message.reason = self.waits_for(message)
         try:
-            brief = count <= BRIEF_MESSAGES and size <= BRIEF_BYTES
+            brief = placement.is_brief(count, size)
             results = await self._outbox.write(lambda txn: intake.accept(txn, intakes), brief=brief)
         except AxiOwlError as error:
             results = [error] * len(sends)

@@ -102,7 +102,8 @@ class Resolver:
         """A row that no provider's word could change: a mailbox, or a remote one named by id or by a person."""
         where = address.strip(), LOCAL
         if "@" in address:
-            where, self._as_of = self.parse(address), None
+            where = self.parse(address)
+            self._as_of = None  # forget it after this batch
         rows = self.registry.matches(*where)
         if len(rows) != 1 or not (agent := rows[0]).sendable:
             return None

@@ -5,7 +5,7 @@ from axiowl.text import fold
 
 
 class Directory:
-    """Each collection is keyed by lane, oldest row first."""
+    """Each collection is keyed by lane. An agent that is added or enabled goes last."""
 
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}
