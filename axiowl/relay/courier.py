@@ -16,11 +16,11 @@ from axiowl.errors import AxiOwlError
 from axiowl.model import Json
 from axiowl.outbox import relay
 from axiowl.outbox.message import Message, Phase
+from axiowl.outbox.placement import BRIEF_BYTES, BRIEF_MESSAGES
 from axiowl.relay import frames
 from axiowl.relay.carrier import Carrier, Station
 from axiowl.text import one_line
 
-_ROUND_MESSAGES, _ROUND_BYTES = 512, 2 * 2**20
 _FIRST_SILENCE, _LONGEST_SILENCE = 2.0, 30.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _REPORTS = ""
@@ -193,7 +193,8 @@ class Courier:
             return
         store = carrier.store
         parcels, finished = await self._outbox.write(
-            lambda txn: relay.begin(txn, self._node, store, carrier.method, lanes, _ROUND_MESSAGES, _ROUND_BYTES)
+            lambda txn: relay.begin(txn, self._node, store, carrier.method, lanes, BRIEF_MESSAGES, BRIEF_BYTES),
+            brief=True,
         )
         for lane, waits in finished.items():
             self._flight(lane).waits = waits

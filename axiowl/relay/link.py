@@ -11,7 +11,7 @@ import anyio
 
 from axiowl.errors import AxiOwlError
 from axiowl.model import Json, iso, new_id
-from axiowl.outbox import relay
+from axiowl.outbox import placement, relay
 from axiowl.outbox.lines import EVENTS
 from axiowl.outbox.message import Message
 from axiowl.outbox.transaction import Transaction
@@ -219,6 +219,7 @@ class Link:
         if not (mail or states or noted):
             return True
         reports = [frame for frame in states if frame["type"] == "report"]
+        brief = placement.is_brief(len(mail) + len(states) + len(noted), sum(len(frame["body"]) for frame in mail))
 
         def work(txn: Transaction) -> dict[str, Message | AxiOwlError]:
             if states:
@@ -230,7 +231,7 @@ class Link:
         try:
             arrivals = await station.desk.draft(node, carrier.dialled_in, mail) if mail else []
             # An ack that a power cut undoes is asked for again. What we answer is not.
-            outcomes = await station.outbox.write(work, sync=bool(mail or reports))
+            outcomes = await station.outbox.write(work, sync=bool(mail or reports), brief=brief)
         except AxiOwlError as error:
             answers += (frames.wait(frame, error, station.store) for frame in mail)
             return False
