@@ -26,7 +26,6 @@ _PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",  # on macOS a plain fsync stops at the drive's cache
     "temp_store = MEMORY",
-    "wal_autocheckpoint = 2000",
     "cache_size = -8000",
     "journal_size_limit = 16777216",
 )
@@ -126,6 +125,7 @@ def _create(path: str) -> None:
     """Whole or not at all, so that an empty file can only be damage."""
     Path(f"{path}-wal").unlink(missing_ok=True)  # a deleted database's, which would be replayed into this one
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.execute("PRAGMA page_size = 8192")  # each page costs system calls, in the commit and the checkpoint
         db.execute("PRAGMA user_version = 0")
         files.replace(path, db.serialize())
 

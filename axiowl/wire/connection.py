@@ -11,7 +11,7 @@ from axiowl.errors import AxiOwlError
 from axiowl.wire.frames import LineSplitter, encode
 
 _WRITE_BUFFER_BYTES = 2**20
-_BYTES_AT_ONCE = 2**15
+_BYTES_AT_ONCE = 2**16
 """One read may bring thousands of sends, and every other caller would wait behind them all."""
 _GATHERED_BYTES = 2**13
 """Past this the other end gets to start on them, so that both ends work at once."""
