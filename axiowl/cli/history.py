@@ -41,6 +41,7 @@ async def trace(
     if run is None:
         messages = await shell.owl.call("trace", message_id=message_id)
     else:
+        shell.stay_here()  # drawing a long run would hold up the broker
         after = 0
         while after is not None and len(messages) <= limit:
             page = await shell.owl.call("trace_run", run_id=run, after=after)

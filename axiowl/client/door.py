@@ -10,7 +10,7 @@ from axiowl.client.dial import Channel, Lines, NotRunning, dial, dumps
 from axiowl.errors import AxiOwlError
 from axiowl.host.paths import StateRoot
 
-QUICK_COMMANDS = ("send", "reply", "status")
+QUICK_COMMANDS = ("send", "reply", "status", "trace", "cancel", "retry", "release", "pause", "resume")
 _HOOK_SECONDS = 5.0
 _HOOK_BYTES = 16 * 2**20
 
