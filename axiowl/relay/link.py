@@ -38,6 +38,7 @@ class Link:
         self.courier = Courier(station, node, self.carrier)
         self.roster = Roster(station, node)
         self._station = station
+        self._was_up = self._cannot_dial = False
         self._calls: dict[str, asyncio.Future[Json | AxiOwlError]] = {}
         self._serving: dict[str, asyncio.Event] = {}
         self._changing_store = asyncio.Lock()
@@ -47,11 +48,11 @@ class Link:
         return self._station.nodes.rows.get(self.node) or Node(self.node, enabled=False)
 
     def carrier(self) -> Carrier | None:
-        """The newest that we dialled, since only there may we address any agent. If that fails, the node's own."""
+        """The newest that we dialled, since only there may we address any agent. If dialling fails, the node's own."""
         for carrier in reversed(self.carriers):
             if not carrier.dialled_in:
                 return carrier
-        return self.carriers[-1] if self.carriers and (self.trouble or not self.row.is_dialled) else None
+        return self.carriers[-1] if self.carriers and (self._cannot_dial or not self.row.is_dialled) else None
 
     async def attach(self, carrier: Carrier) -> None:
         async with self._changing_store:
@@ -90,6 +91,8 @@ class Link:
     def found(self, trouble: AxiOwlError | None, **cells: str) -> None:
         """Record that the node is in reach, or why it is not."""
         was, self.trouble = self.trouble, trouble
+        # A link that was cut may be back at once, and on the node's own link mail could be refused for good.
+        self._cannot_dial, self._was_up = bool(trouble) and not self._was_up, not trouble
         if trouble and (not self.carriers or not self.carriers[-1].dialled_in):
             self._lose_touch()
         elif was and not trouble:

@@ -241,3 +241,8 @@ def test_two_nodes_that_dial_each_other_keep_one_name_each(home, other_home, ssh
         assert soak.drain(home, "private", 1)[0].from_node == home.json("list", "nodes")["node_id"] == "front"
         soak.drain(other_home, "mailbox", 1)
         home.reaches(there, "seen"), other_home.reaches(here, "seen")
+
+        other_home.run("create", "--provider", "mailbox", "--name", "hidden")
+        home.run("discover", "@front")
+        sshd.cut()  # the other link stays up, but this agent may not be addressed on it
+        home.reaches(home.send("hidden@front", "while it redials"), "accepted_by_provider")
