@@ -41,13 +41,23 @@ def spelled(command: Sequence[str]) -> str | Sequence[str]:
     return " ".join(word if re.fullmatch(r"[\w.-]+", word) else f'"{word}"' for word in doubled)
 
 
+def in_folder(env: Mapping[str, str], cwd: str | None) -> Mapping[str, str]:
+    """Some programs take their folder from PWD, which would still name the broker's."""
+    return {**env, "PWD": cwd} if cwd else env
+
+
 @contextlib.asynccontextmanager
 async def child(
     command: Sequence[str], *, env: Mapping[str, str], cwd: str | None = None, stderr: int = subprocess.DEVNULL
 ) -> AsyncIterator[Process]:
     """Start a program with piped stdin and stdout. If it still runs when the block ends, its tree is ended."""
     process = await anyio.open_process(
-        spelled(command), env=env, cwd=cwd, stderr=stderr, start_new_session=True, creationflags=NO_WINDOW
+        spelled(command),
+        env=in_folder(env, cwd),
+        cwd=cwd,
+        stderr=stderr,
+        start_new_session=True,
+        creationflags=NO_WINDOW,
     )
     try:
         yield process

@@ -103,8 +103,7 @@ class HeadlessTurns:
                 stdout=out,
                 stderr=err,
                 cwd=cwd,
-                # Some programs take their folder from PWD, which would still name the broker's.
-                env={**self._host.environment(), "PWD": cwd},
+                env=children.in_folder(self._host.environment(), cwd),
                 start_new_session=True,
                 creationflags=children.NO_WINDOW,
             )

@@ -101,7 +101,7 @@ class Resumes:
         """Start a session and return its id; None if the program gave none in time."""
         if not path:
             raise AxiOwlError("provider_failed", f"{self._program} is not installed.", "Install it, then run setup.")
-        env = {**self._host.environment(), "PWD": folder}
+        env = self._host.environment()
         try:
             ended = await children.run(
                 [path, *arguments], env=env, cwd=folder, stdin=stdin, timeout=_FIRST_TURN_SECONDS

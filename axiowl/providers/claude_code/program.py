@@ -86,7 +86,7 @@ class Program:
             raise _cannot_run(folder, error) from error
 
     async def _run(self, *words: str, folder: str, stdin: str = "") -> Finished:
-        env = self._host.environment() | {"PWD": folder}
+        env = self._host.environment()
         try:
             command = [self.path, *words]
             return await children.run(command, env=env, cwd=folder, stdin=stdin.encode(), timeout=START_SECONDS)

@@ -44,8 +44,8 @@ async def rules_of(program: str, env: Mapping[str, str], session: Session, agent
     """The permission rules that a resume would run under. None if OpenCode cannot say, as for a deleted agent."""
 
     async def debug(*words: str) -> Json:
-        command, here = [program, "debug", *words], {**env, "PWD": session.folder}
-        ended = await children.run(command, env=here, cwd=session.folder, timeout=_SECONDS)
+        command = [program, "debug", *words]
+        ended = await children.run(command, env=env, cwd=session.folder, timeout=_SECONDS)
         return transcripts.record(ended.stdout.encode())
 
     with contextlib.suppress(OSError):
@@ -68,7 +68,7 @@ def is_unrestricted(rules: list[Json]) -> bool:
 async def request(program: str, env: Mapping[str, str], folder: str, method: str, path: str, body: Json) -> Json:
     """One request to an `opencode serve` of our own, on loopback and behind a password. Raises `provider_failed`."""
     password = secrets.token_urlsafe()
-    own = {**env, "OPENCODE_SERVER_USERNAME": "opencode", "OPENCODE_SERVER_PASSWORD": password, "PWD": folder}
+    own = {**env, "OPENCODE_SERVER_USERNAME": "opencode", "OPENCODE_SERVER_PASSWORD": password}
     command = [program, "serve", "--pure", "--hostname=127.0.0.1", "--port=0"]
     try:
         async with children.child(command, env=own, cwd=folder) as server:
