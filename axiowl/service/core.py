@@ -81,7 +81,7 @@ class Core:
         """Import a front end in a thread, so that sends go on meanwhile. One at a time, since they share packages."""
         if module not in self._loaded:
             async with self._loading:
-                await anyio.to_thread.run_sync(importlib.import_module, module)
+                await anyio.to_thread.run_sync(importlib.import_module, module, abandon_on_cancel=True)
             self._loaded.add(module)
 
     def problems(self) -> list[str]:
