@@ -52,7 +52,8 @@ complete --command axiowl --no-files --arguments '(_axiowl_completion)'
 """
 
 
-def complete_agent(typed: str) -> list[str]:
+def complete_agent(typed: str, wanted: str) -> list[str]:
+    """Names that start with `typed`. Those that cannot start with `wanted`, in any case, may be left out."""
     from axiowl.registry import tsv
     from axiowl.registry.agents import Registry
 
@@ -61,7 +62,9 @@ def complete_agent(typed: str) -> list[str]:
         sheet = tsv.parse(Path(path).read_bytes(), path, Registry.required)
     except (OSError, AxiOwlError):
         sheet = tsv.Sheet([])
-    for row in (sheet.cells(line) for line in sheet.lines.values() if not line.startswith("# ")):
+    word = re.split(r"\W", fold(wanted))[0]
+    likely = (line for line in sheet.lines.values() if word in line.lower() or not line.isascii())
+    for row in (sheet.cells(line) for line in likely if not line.startswith("# ")):
         if parse_truth(row.get("enabled") or "true") and all(map(row.get, Registry.required)):
             node = one_line(row.get("node_id", "")).lower() or LOCAL
             own = [row["display_name"], *row.get("aliases", "").split(",")]
@@ -97,7 +100,8 @@ class _Zsh(ShellComplete):
         option = _option_in(incomplete)
         if not option and incomplete.startswith("-"):
             return super().get_completions(args, incomplete)
-        typed, everything = incomplete[len(option) :], super().get_completions(args, option)
+        typed = self.ctx_args["obj"] = incomplete[len(option) :]
+        everything = super().get_completions(args, option)
         exact, folded = [item for item in everything if item.value.startswith(typed)], fold(typed)
         return exact or [item for item in everything if fold(item.value).startswith(folded)]
 

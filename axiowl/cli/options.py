@@ -28,10 +28,10 @@ def group(name: str, help: str) -> typer.Typer:
     return made
 
 
-def agent_names(incomplete: str) -> list[str]:
+def agent_names(context: typer.Context, incomplete: str) -> list[str]:
     from axiowl.cli.completion import complete_agent
 
-    return complete_agent(incomplete)
+    return complete_agent(incomplete, context.obj or "")
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object per line, errors included.")]
