@@ -6,6 +6,7 @@ from functools import partial
 
 from bench.wide_local import SIZES, command, fresh
 from tests.rig.home import Home
+from tests.rig.mcp_host import McpHost
 from tests.rig.nats import Cluster
 from tests.rig.sshd import Sshd, link
 
@@ -24,6 +25,7 @@ def ssh_cases(home, owl):
     hello = json.dumps({"type": "hello", "protocol": 1, "node": "caller", "store": "caller"}) + "\n"
     with Home() as front, contextlib.closing(Sshd(front)) as sshd:
         link(home, sshd)
+        McpHost(front).close()  # waits until that broker has loaded all that it will
         yield {
             **{f"Python send over SSH, {label}": lambda s=size: partial(sent, s) for label, size in SIZES.items()},
             "trace ID, remote": lambda: cli("trace", sent()),

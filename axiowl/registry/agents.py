@@ -28,6 +28,8 @@ class Registry(WatchedFile[Agent]):
         self._by_session: _Index = {}
         self._by_name: _Index = {}
         self.directory = Directory()
+        self.local_version = 0
+        """Rises when what other nodes may know of this node's agents may have changed."""
         self.nodes: set[str] = set()
         """The other nodes that rows name."""
         self.indexed(self.rows)()
@@ -58,10 +60,13 @@ class Registry(WatchedFile[Agent]):
 
         def use() -> None:
             self._by_session, self._by_name, self.directory, self.nodes = by_session, by_name, directory, nodes
+            self.local_version += 1
 
         return use
 
     def reindex(self, old: Agent | None, new: Agent | None) -> None:
+        if _as_offered(old) != _as_offered(new):
+            self.local_version += 1
         if old:
             for index, keys in ((self._by_session, [old.provider_session_id]), (self._by_name, _names(old))):
                 for key in keys:
@@ -117,6 +122,10 @@ def checked_name(name: str, *, alias: bool = False) -> str:
         rule = f"Use at most {NAME_CHARACTERS} characters on one line" + (", with no comma." if alias else ".")
         raise AxiOwlError("bad_request", f"{name[:40]!r} cannot be a name.", rule)
     return name
+
+
+def _as_offered(row: Agent | None) -> object:
+    return (*row[:7], row.exposed_to) if row and row.node_id == LOCAL else None
 
 
 def _names(row: Agent) -> set[str]:

@@ -44,7 +44,7 @@ class Remote:
         self._diallers: dict[str, Redial] = {}
         self._routes: dict[str, tuple[object, ...]] = {}
         self._followed: object = None
-        self._offered: tuple[int, list[object]] = (-1, [])
+        self._told_version = self._told_local_version = -1
         station.outbox.listeners.append(self._on_commit)
 
     def nodes(self) -> set[str]:
@@ -157,7 +157,7 @@ class Remote:
                 if is_open and row.enabled and row.node_id not in self.links:
                     self._start(row)
         self.fleet.follow()
-        if (self.links or self.fleet.name) and self._offered[0] != self._registry.version:
+        if (self.links or self.fleet.name) and self._told_version != self._registry.version:
             self._tell_of_changes()
 
     async def accept(self, stream: Stream, peer: str | None) -> None:
@@ -288,17 +288,15 @@ class Remote:
         return frames.hello(self._config.settings.node_id, self.station.store)
 
     def _tell_of_changes(self) -> None:
-        rows = self._registry.rows.values()
-        offered: list[object] = [(*row[:7], row.exposed_to) for row in rows if row.node_id == LOCAL]
-        if offered != self._offered[1]:
+        if self._told_local_version != self._registry.local_version:
             self.fleet.publish()
             for link in self.links.values():
-                if (carrier := link.carrier()) and carrier.method == SSH and self._offered[1]:
+                if (carrier := link.carrier()) and carrier.method == SSH and self._told_version >= 0:
                     carrier.send([{"type": "changed"}])
         for lane in self.station.outbox.tally.lanes:  # its agent may have been enabled
             if waiting := self.links.get(lane.partition("/")[0]):
                 waiting.courier.stir_lane(lane)
-        self._offered = self._registry.version, offered
+        self._told_version, self._told_local_version = self._registry.version, self._registry.local_version
 
     def _on_commit(self, txn: Transaction) -> None:
         if not (links := self.links):

@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+import anyio
+
 from axiowl.errors import AxiOwlError
 from axiowl.model import LOCAL, Agent, Json, Sighting, State
 from axiowl.outbox import controls, relay
@@ -30,6 +32,7 @@ _ARGUMENTS = {
     "rename": Shape("the call", target=session, name=text(500)),
     **dict.fromkeys(("trace", "cancel", "retry", "release"), _ABOUT_A_MESSAGE),
 }
+_PAGE = 1000
 _NEED_A_LOGIN = ("create", "rename", "release")
 
 
@@ -137,8 +140,7 @@ async def _answer(core: Core, node: str, dialled_in: bool, op: str, asked: Json)
     if op == "agents":
         if asked["scan"]:
             await core.discovery.scan()
-        offered = await _offered(core, node, dialled_in, list(core.registry.rows.values()))
-        return [roster.listed(core.remote.station, row) for row in offered]
+        return await _list(core, node, dialled_in)
     if op == "create":
         provider, name = check_provider(asked["provider"]), checked_name(asked["name"])
         made = await sessions.create_here(core, asked["request_id"], provider, name, asked["folder"])
@@ -153,6 +155,16 @@ async def _answer(core: Core, node: str, dialled_in: bool, op: str, asked: Json)
         is_party = message and node in (message.origin, message.node)
         return await history.local_trace(core, asked["message_id"]) if is_party else []
     return await core.outbox.write(lambda txn: _steer(txn, node, op, asked["message_id"], asked["revision"]))
+
+
+async def _list(core: Core, node: str, dialled_in: bool) -> list[Json]:
+    """A page at a time, since a node asks again after each edit of the registry, and sends must go on meanwhile."""
+    rows, listed = list(core.registry.rows.values()), list[Json]()
+    for start in range(0, len(rows), _PAGE):
+        offered = await _offered(core, node, dialled_in, rows[start : start + _PAGE])
+        listed += (roster.listed(core.remote.station, row) for row in offered)
+        await anyio.lowlevel.checkpoint()
+    return listed
 
 
 def _steer(txn: Transaction, node: str, op: str, message_id: str, revision: int) -> Json:
