@@ -11,7 +11,9 @@ _GAPS = re.compile(f"[\\s{_CONTROLS}]+")
 
 def one_line(text: str, limit: int = NAME_CHARACTERS) -> str:
     """A title as a name: no line breaks, tabs or controls, and not too long to show."""
-    return _GAPS.sub(" ", text[: limit * 4]).strip()[:limit].rstrip()
+    if not (text := text[: limit * 4]).isprintable() or "  " in text:
+        text = _GAPS.sub(" ", text)
+    return text.strip()[:limit].rstrip()
 
 
 def fold(name: str) -> str:

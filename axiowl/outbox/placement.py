@@ -19,8 +19,11 @@ def is_brief(messages: int, size: int) -> bool:
 
 
 def needs_head_start(txn: Transaction) -> bool:
-    """So many callers are about that the loop will be too busy to let the thread begin."""
-    return len(txn.added) >= _CROWD
+    """So many callers are about that the loop will be too busy to let the thread begin.
+
+    Not where mail also moves on, as to another node: the loop is then the slower of the two, and must not wait.
+    """
+    return len(txn.added) >= _CROWD and not txn.moved
 
 
 class Pace:

@@ -21,8 +21,10 @@ PAUSED = "delivery is paused; `axiowl resume` releases it"
 
 _MOVING = FIELDS[FIELDS.index("expires_at") :]
 _CHANGING = tuple(name for name in _MOVING if name != "seq")
-# Here and in every query: a bare `phase = ?` might fit a partial index, so SQLite would compile it for each value.
-_UPDATE = f"UPDATE messages SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE seq = ? AND +phase = ?"
+_SET = ", ".join(f"{name} = ?" for name in _CHANGING)
+# Any failure rolls back the whole transaction, so OR FAIL spares SQLite a journal for each statement. And here as in
+# every query, a bare `phase = ?` might fit a partial index, so SQLite would compile it again for each value.
+_UPDATE = f"UPDATE OR FAIL messages SET {_SET} WHERE seq = ? AND +phase = ?"
 _BLANK = {"released": "''", "mark": "''", "reply_id": "''", "drops": "0", "redelivered": "0"}
 """What only a later move can set. A literal costs less than a bound value."""
 _NEW_ROW = ",".join(_BLANK.get(name, "?") for name in FIELDS)
@@ -190,5 +192,4 @@ class Transaction:
 
 @cache
 def _insert_statement(table: str, row: str, count: int) -> str:
-    """Any failure rolls back the whole transaction, so OR FAIL spares SQLite a journal for the statement."""
     return f"INSERT OR FAIL INTO {table} VALUES {','.join([f'({row})'] * count)}"
