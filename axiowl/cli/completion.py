@@ -62,8 +62,8 @@ def complete_agent(typed: str, wanted: str) -> list[str]:
         sheet = tsv.parse(Path(path).read_bytes(), path, Registry.required)
     except (OSError, AxiOwlError):
         sheet = tsv.Sheet([])
-    word = re.split(r"\W", fold(wanted))[0]
-    likely = (line for line in sheet.lines.values() if word in line.lower() or not line.isascii())
+    starts_a_word = re.compile(r"\b" + re.split(r"\W", fold(wanted))[0]).search
+    likely = (line for line in sheet.lines.values() if starts_a_word(line.lower()) or not line.isascii())
     for row in (sheet.cells(line) for line in likely if not line.startswith("# ")):
         if parse_truth(row.get("enabled") or "true") and all(map(row.get, Registry.required)):
             node = one_line(row.get("node_id", "")).lower() or LOCAL
