@@ -75,8 +75,14 @@ class CopilotSession(Session):
         return self.terminal.screen().rpartition("──\n❯")[2]
 
     def close(self):
+        def has_exited():
+            if "└ /exit" in self.terminal.screen():  # 1.0.102 queues it as a turn ends, and may never run it
+                self.terminal.press("C-c")
+                self.terminal.press("C-c")
+            return not psutil.pid_exists(self.pid)
+
         self.prompt("/exit")
-        until(lambda: not psutil.pid_exists(self.pid), 60, self.terminal.screen)
+        until(has_exited, 60, self.terminal.screen)
 
     def kill(self):
         psutil.Process(self.pid).kill()
