@@ -79,7 +79,7 @@ class Builder:
         if lifetime:
             message.expires_at = now + lifetime
         head = tail = ""
-        # A reply's could not be made later: it takes on its question's run id, and may be shown on this node.
+        # A reply's envelope cannot wait: its row takes on the question's run id, and may be read on the sending node.
         if target.provider != MAILBOX or send.receipt_for:
             head, tail = envelope_of(message, send.body, settings.node_id)
         if target.provider != MAILBOX:
